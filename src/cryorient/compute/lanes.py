@@ -1,0 +1,260 @@
+"""Sixteen float32 values that a Numba kernel treats as one number.
+
+Numba does not vectorise loops that gather, scatter or keep many sums. With `Lanes`, a kernel
+states the arithmetic of one sample, and LLVM maps it onto whatever vector unit the machine has.
+`+ - * /` work between lanes and with plain numbers. Arrays must be C-contiguous float32, and no
+index is checked. These functions exist only inside compiled code.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+WIDTH = 16
+
+Lanes: TypeAlias = Any
+
+_OPTIONS = {"nogil": True, "fastmath": True, "error_model": "numpy"}
+kernel = numba.njit(cache=True, **_OPTIONS)
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(_FLOAT, WIDTH)
+_FAST = ("fast",)
+
+
+class _LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Lanes")
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+_LANES = _LanesType()
+
+
+def _pick(builder: Any, first: Any, lanes: Sequence[int], second: Any = None) -> Any:
+    order = ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(first, first if second is None else second, order)
+
+
+def _repeat(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), ir.Undefined)
+    return _pick(builder, builder.insert_element(empty, scalar, _INT32(0)), [0] * WIDTH)
+
+
+def _join(builder: Any, vectors: Sequence[Any]) -> Any:
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    first, second = _join(builder, vectors[:half]), _join(builder, vectors[half:])
+    return _pick(builder, first, range(2 * first.type.count), second)
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, values, **options)
+
+
+def _on_lanes(emit: Callable[..., Any], *argument_types: Any, result: Any = _LANES) -> Any:
+    """The signature and code of an operation whose plain numbers are spread over the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors = [
+            value
+            if kind == _LANES
+            else _repeat(builder, context.cast(builder, value, kind, types.float32))
+            for value, kind in zip(values, signature.args, strict=True)
+        ]
+        return emit(builder, *vectors)
+
+    return result(*argument_types), generate
+
+
+def _define_operator(instruction: str, *functions: Any) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _on_lanes(lambda builder, x, y: getattr(builder, instruction)(x, y, "", _FAST), a, b)
+
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares it with the lambda
+        return (lambda a, b: apply(a, b)) if _LANES in (a, b) else None
+
+    for function in functions:
+        overload(function, jit_options={"forceinline": True})(choose)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub, operator.isub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv)
+
+
+@intrinsic
+def spread(_: Any, number: Any) -> Any:
+    """One number in every lane."""
+    return _on_lanes(lambda _, vector: vector, number)
+
+
+@intrinsic
+def floor(_: Any, a: Any) -> Any:
+    return _on_lanes(lambda builder, x: _call(builder, f"llvm.floor.v{WIDTH}f32", _VECTOR, x), a)
+
+
+@intrinsic
+def if_greater(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then if a > b else otherwise`, lane by lane."""
+
+    def emit(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", a, b), then, otherwise)
+
+    return _on_lanes(emit, a, b, then, otherwise)
+
+
+@intrinsic
+def total(_: Any, a: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{WIDTH}f32"
+        return _call(builder, name, _FLOAT, _FLOAT(0), vector, fastmath=_FAST)
+
+    return _on_lanes(emit, a, result=types.float32)
+
+
+def _is_plain(array: Any) -> bool:
+    return isinstance(array, types.Array) and array.dtype == types.float32 and array.layout == "C"
+
+
+def _row_pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array_type, index_type = signature.args[:2]
+    index = [
+        context.cast(builder, value, kind, types.intp)
+        for value, kind in zip(cgutils.unpack_tuple(builder, values[1]), index_type, strict=True)
+    ]
+    index += [context.get_constant(types.intp, 0)] * (array_type.ndim - len(index))
+    array = context.make_array(array_type)(context, builder, values[0])
+    pointer = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    return builder.bitcast(pointer, _VECTOR.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """The 16 values that start at `array[index]`; `index` is a tuple."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_row_pointer(context, builder, signature, values), align=4)
+
+    return (_LANES(array, index), generate) if _is_plain(array) else None
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Write the lanes where `load` would read them."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _row_pointer(context, builder, signature, values), align=4)
+
+    return (types.void(array, index, _LANES), generate) if _is_plain(array) else None
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to fetch what `load` will soon read."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.bitcast(
+            _row_pointer(context, builder, signature, values), cgutils.voidptr_t
+        )
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(3), _INT32(1))
+
+    return types.void(array, index), generate
+
+
+def _cell_pointers(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """Each lane's pointer to `grid[z, y, x]`, from the first two arguments."""
+    grid = context.make_array(signature.args[0])(context, builder, values[0])
+    sizes = cgutils.unpack_tuple(builder, grid.shape)[1:]
+    offset = ir.Constant(ir.VectorType(_INT64, WIDTH), None)
+    for position, size in zip(cgutils.unpack_tuple(builder, values[1]), sizes, strict=True):
+        whole = builder.fptosi(position, ir.VectorType(_INT32, WIDTH))
+        offset = builder.add(offset, builder.sext(whole, offset.type))
+        offset = builder.mul(offset, _repeat(builder, size))
+    return [
+        builder.gep(grid.data, [builder.extract_element(offset, _INT32(lane))])
+        for lane in range(WIDTH)
+    ]
+
+
+def _run_pointer(builder: Any, cell: Any, offset: Any, length: int) -> Any:
+    run = ir.VectorType(_FLOAT, length)
+    return builder.bitcast(builder.gep(cell, [offset]), run.as_pointer())
+
+
+@intrinsic
+def gather(_: Any, grid: Any, cell: Any, offset: Any) -> Any:
+    """For each lane, the four values that start `offset` values after `grid[cell]`.
+
+    `grid` has four axes, and `cell` is a tuple of lanes (z, y, x) that hold whole numbers.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        runs = [
+            builder.load(_run_pointer(builder, pointer, values[2], 4), align=4)
+            for pointer in _cell_pointers(context, builder, signature, values)
+        ]
+        joined = _join(builder, runs)
+        columns = [_pick(builder, joined, range(column, 4 * WIDTH, 4)) for column in range(4)]
+        return context.make_tuple(builder, signature.return_type, columns)
+
+    signature = types.UniTuple(_LANES, 4)(grid, cell, types.int64)
+    return (signature, generate) if _is_plain(grid) else None
+
+
+@intrinsic
+def scatter_add(_: Any, grid: Any, cell: Any, run: Any, offsets: Any, weights: Any) -> Any:
+    """For each lane and each i, add `weights[i] * run` at `offsets[i]` values after `grid[cell]`.
+
+    `run` is a tuple of lanes, one for each of the consecutive values that are changed.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        columns, starts, scales = (cgutils.unpack_tuple(builder, value) for value in values[2:])
+        joined, length = _join(builder, columns), len(columns)
+        for lane, pointer in enumerate(_cell_pointers(context, builder, signature, values)):
+            own = _pick(builder, joined, range(lane, length * WIDTH, WIDTH))
+            for start, scale in zip(starts, scales, strict=True):
+                target = _run_pointer(builder, pointer, start, length)
+                term = builder.fmul(own, _pick(builder, scale, [lane] * length), "", _FAST)
+                summed = builder.fadd(builder.load(target, align=4), term, "", _FAST)
+                builder.store(summed, target, align=4)
+
+    return (types.void(grid, cell, run, offsets, weights), generate) if _is_plain(grid) else None
+
+
+@inline
+def cos_sin(turns: Lanes) -> tuple[Lanes, Lanes]:
+    """The cosine and sine of 2π·turns, to 1e-6, by Taylor series at half the angle."""
+    x = (turns - floor(turns + 0.5)) * 3.141592653589793
+    q = x * x
+    s = x * (
+        1 + q * (-1 / 6 + q * (1 / 120 + q * (-1 / 5040 + q * (1 / 362880 - q * (1 / 39916800)))))
+    )
+    c = 1 + q * (-1 / 2 + q * (1 / 24 + q * (-1 / 720 + q * (1 / 40320 - q * (1 / 3628800)))))
+    return 1 - 2 * s * s, 2 * s * c
+
+
+@inline
+def rotate_phase(real: Lanes, imaginary: Lanes, turns: Lanes) -> tuple[Lanes, Lanes]:
+    """A complex number times exp(2πi·turns)."""
+    cos, sin = cos_sin(turns)
+    return real * cos - imaginary * sin, real * sin + imaginary * cos

@@ -1,0 +1,63 @@
+"""Outputs that appear whole or not at all, and never replace an input."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from cryorient.arrays import PathArg
+from cryorient.errors import InputError
+
+
+@contextmanager
+def staged(
+    targets: Sequence[PathArg], *, overwrite: bool, inputs: Iterable[PathArg] = ()
+) -> Iterator[list[Path]]:
+    """Yield a hidden file beside each target, and rename them all if the block succeeds.
+
+    Enter it before the work starts, so that an unusable target is refused at once. The last
+    target appears last, and so marks the set as complete.
+    """
+    paths = [Path(target) for target in targets]
+    _check_targets(paths, overwrite, inputs)
+    new_folders = {folder for path in paths for folder in path.parents if not folder.exists()}
+    drafts = [path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial") for path in paths]
+    try:
+        for path, draft in zip(paths, drafts, strict=True):
+            try:
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                draft.touch(exist_ok=False)
+            except OSError as error:
+                raise InputError(f"{path}: cannot be written: {error.strerror}") from error
+        yield drafts
+        for draft in drafts:
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        _check_targets(paths, overwrite, ())  # another job may have finished meanwhile
+        if len(paths) > 1:
+            paths[-1].unlink(missing_ok=True)
+        for path, draft in zip(paths, drafts, strict=True):
+            draft.replace(path)
+    except BaseException as error:
+        for draft in drafts:
+            with suppress(OSError):
+                draft.unlink()
+        for folder in sorted(new_folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(paths[-1])  # a failed write, on a full disk say, names no file
+        raise
+
+
+def _check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[PathArg]) -> None:
+    existing = [path for path in paths if path.exists()]
+    sources = [Path(source) for source in inputs] if existing else []
+    for path in existing:
+        if not path.is_file():
+            raise InputError(f"{path}: is a folder or a device; name a file to write")
+        if any(source.exists() and path.samefile(source) for source in sources):
+            raise InputError(f"{path}: is an input of this job; choose another output")
+    if existing and not overwrite:
+        raise InputError(f"{existing[0]}: already exists; pass --overwrite to replace it")

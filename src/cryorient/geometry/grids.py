@@ -1,0 +1,57 @@
+"""HEALPix grids of views and of rotations (Górski et al. 2005; Yershova et al. 2010)."""
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.errors import InputError
+from cryorient.geometry.point_groups import PointGroup, point_group
+from cryorient.geometry.rotations import rotations_from_views
+from cryorient.limits import MAX_GRID_ORDER
+
+# A direction on no symmetry axis or plane of any group; the asymmetric unit lies around it.
+_ANCHOR = np.array([0.2113, 0.0817, 0.9740])
+
+
+def healpix_views(nside: int) -> Array:
+    """The (12·nside², 3) pixel centres in ring order, about 58.6°/nside apart.
+
+    Any nside is allowed, not only powers of two, so a search can be just as fine as it needs.
+    """
+    ring = np.arange(1, 4 * nside)
+    from_pole = np.minimum(ring, 4 * nside - ring)
+    in_cap = from_pole < nside
+    height = np.where(in_cap, 1 - from_pole**2 / (3 * nside**2), (4 - 2 * from_pole / nside) / 3)
+    offsets = np.where(in_cap | ((ring - nside) % 2 == 0), 0.5, 0.0)
+    counts = 4 * np.minimum(from_pole, nside)
+    turns = [(np.arange(n) + offset) / n for n, offset in zip(counts, offsets, strict=True)]
+    azimuth = 2 * np.pi * np.concatenate(turns)
+    z = np.repeat(height * np.sign(2 * nside - ring), counts)
+    across = np.sqrt(1 - z**2)
+    return np.stack([across * np.cos(azimuth), across * np.sin(azimuth), z], axis=1)
+
+
+def psi_angles(count: int) -> Array:
+    """The centres, in degrees, of `count` equal cells of in-plane angle."""
+    return (np.arange(count) + 0.5) * 360 / count
+
+
+def asymmetric_unit(views: Array, operators: Array, margin_radians: float = 0.0) -> Array:
+    """Which views (n, 3) lie in one asymmetric unit of the operators, or within a margin of it."""
+    normals = _ANCHOR - _ANCHOR @ operators[1:]
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+    return (views @ normals.T >= -margin_radians).all(axis=1)
+
+
+def so3_grid(order: int, symmetry: str | PointGroup = "C1") -> Array:
+    """Rotations (views, 6·2^order, 3, 3): every in-plane angle of every HEALPix view.
+
+    C1 has 12·4^order views; another group has those in its asymmetric unit. Order 3 has 36,864
+    rotations about 7.5° apart, and each further order halves the step.
+    """
+    if not 0 <= order <= MAX_GRID_ORDER:
+        raise InputError(f"the grid order must be from 0 to {MAX_GRID_ORDER}, not {order}")
+    views = healpix_views(2**order)
+    views = views[asymmetric_unit(views, point_group(symmetry).operators)]
+    if not len(views):
+        raise InputError(f"a grid of order {order} is too coarse for symmetry {symmetry}")
+    return rotations_from_views(views[:, None], psi_angles(6 * 2**order))

@@ -1,0 +1,70 @@
+"""Poses, and RELION's Euler angles.
+
+A rotation R = Rz(rot)·Ry(tilt)·Rz(psi) takes image coordinates (x, y, 0) to map coordinates. Its
+third column is the viewing direction. RELION's own matrix is the transpose.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cryorient.arrays import Array
+
+
+@dataclass(frozen=True)
+class Poses:
+    """Where n particles are.
+
+    Attributes:
+        rotations: (n, 3, 3).
+        origins_angstrom: (n, 2) as (x, y). Moving an image by its origin centres the particle.
+        confidence: (n,) weights, or None where nobody gave any.
+    """
+
+    rotations: Array
+    origins_angstrom: Array
+    confidence: Array | None = None
+
+    def __post_init__(self) -> None:
+        n = len(self.rotations)
+        shapes = {"rotations": (n, 3, 3), "origins_angstrom": (n, 2), "confidence": (n,)}
+        for name, expected in shapes.items():
+            value = getattr(self, name)
+            if value is not None and value.shape != expected:
+                raise ValueError(f"{name} must have shape {expected}, not {value.shape}")
+
+    def __len__(self) -> int:
+        return len(self.rotations)
+
+    def __getitem__(self, rows: Array | slice) -> "Poses":
+        confidence = None if self.confidence is None else self.confidence[rows]
+        return Poses(self.rotations[rows], self.origins_angstrom[rows], confidence)
+
+
+def rotations_from_euler(angles_degrees: Array) -> Array:
+    """(..., 3) angles rot, tilt and psi to (..., 3, 3) rotations."""
+    radians = np.radians(np.moveaxis(np.asarray(angles_degrees, float), -1, 0), order="C")
+    (ca, cb, cg), (sa, sb, sg) = np.cos(radians), np.sin(radians)
+    rows = [
+        [ca * cb * cg - sa * sg, -ca * cb * sg - sa * cg, ca * sb],
+        [sa * cb * cg + ca * sg, -sa * cb * sg + ca * cg, sa * sb],
+        [-sb * cg, sb * sg, cb],
+    ]
+    return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
+
+
+def euler_from_rotations(rotations: Array) -> Array:
+    """(..., 3, 3) rotations to (..., 3) angles rot, tilt and psi in degrees."""
+    r = np.moveaxis(np.asarray(rotations, float), (-2, -1), (0, 1))
+    rot = np.arctan2(r[1, 2], r[0, 2])
+    tilt = np.arctan2(np.hypot(r[0, 2], r[1, 2]), r[2, 2])
+    # The second row of Rz(-rot)·R gives psi at any tilt, so the poles need no special case.
+    sin_psi, cos_psi = np.cos(rot) * r[1, :2] - np.sin(rot) * r[0, :2]
+    return np.degrees(np.stack([rot, tilt, np.arctan2(sin_psi, cos_psi)], axis=-1))
+
+
+def rotations_from_views(views: Array, psi_degrees: Array | float = 0.0) -> Array:
+    """Rotations (..., 3, 3) that look along unit vectors (..., 3); psi broadcasts with them."""
+    x, y, z = np.moveaxis(views, -1, 0)
+    rot, tilt = np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(np.hypot(x, y), z))
+    return rotations_from_euler(np.stack(np.broadcast_arrays(rot, tilt, psi_degrees), axis=-1))

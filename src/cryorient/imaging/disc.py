@@ -1,0 +1,93 @@
+"""The Fourier samples of an image, in the order that the kernels want."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import fft
+
+from cryorient.arrays import Array
+
+TILE_SIDE = 4
+
+
+@dataclass(frozen=True)
+class FourierDisc:
+    """The whole frequencies (x, y) of half the Fourier plane below some radius.
+
+    They come in tiles of 4×4. A tile fills the lanes of a vector and falls on a small patch of a
+    3D transform. Tiles run outwards, so the first few are the image at a lower resolution.
+
+    Attributes:
+        box: the side of the images, in pixels.
+        frequencies: (tiles, 2, 16) float32, in cycles a box.
+        counted: (tiles, 16) float32: 1, or 0 for padding and repeats, or ½ at the origin, which is
+            its own Friedel mate.
+    """
+
+    box: int
+    frequencies: Array
+    counted: Array
+
+    @classmethod
+    def of(cls, box: int, radius: float = math.inf) -> "FourierDisc":
+        radius = min(radius, box / 2)
+        reach = TILE_SIDE * math.ceil(radius / TILE_SIDE)
+        corner_y, corner_x = np.mgrid[-reach:reach:TILE_SIDE, 0:reach:TILE_SIDE].reshape(2, -1, 1)
+        step_y, step_x = np.divmod(np.arange(TILE_SIDE**2), TILE_SIDE)
+        x, y = corner_x + step_x, corner_y + step_y
+        radii = np.hypot(x, y)
+        counted = (radii < radius) * np.where(x > 0, 1, (np.sign(y) + 1) / 2)
+        order = np.argsort(radii.mean(axis=1), kind="stable")
+        order = order[counted[order].any(axis=1)]
+        frequencies = np.stack([x, y], axis=1)[order].astype(np.float32)
+        return cls(box, frequencies, counted[order].astype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.frequencies)
+
+    @cached_property
+    def flat(self) -> Array:
+        """(2, samples) frequencies, tile after tile."""
+        return self.frequencies.transpose(1, 0, 2).reshape(2, -1)
+
+    @cached_property
+    def radii(self) -> Array:
+        """(tiles, 16), in cycles a box."""
+        return np.hypot(self.frequencies[:, 0], self.frequencies[:, 1])
+
+    @cached_property
+    def rfft_index(self) -> Array:
+        """(samples,) positions in a flattened `rfft2`; samples that do not count point at 0."""
+        x, y = (self.flat * (self.counted.ravel() > 0)).astype(int)
+        return (y % self.box * (self.box // 2 + 1) + x).astype(np.uint32)
+
+    @cached_property
+    def centring(self) -> Array:
+        """(samples,) factors that move the origin of an `rfft2` from pixel 0 to the centre."""
+        return np.exp(2j * np.pi * (self.box // 2) / self.box * self.flat.sum(axis=0, dtype=float))
+
+    def tiles_within(self, radius: float) -> int:
+        """How many of the first tiles best cover this radius."""
+        return max(int(np.searchsorted(self.radii.mean(axis=1), radius)), min(2, len(self)))
+
+    def shell_sums(self, values: Array) -> Array:
+        """Sum (tiles, 16) values in shells of rounded radius: (box // 2 + 1,)."""
+        counts = self.counted > 0
+        shells = np.minimum(np.rint(self.radii[counts]).astype(int), self.box // 2)
+        return np.bincount(shells, values[counts], self.box // 2 + 1)
+
+    def spread_shells(self, profile: Array) -> Array:
+        """Interpolate one value a shell at every sample: (tiles, 16) float32."""
+        return np.interp(self.radii, np.arange(len(profile)), profile).astype(np.float32)
+
+    def to_images(self, values: Array) -> Array:
+        """Images (n, box, box) from their centred transforms (n, samples) on this disc."""
+        counts = self.counted.ravel() > 0
+        spectra = np.zeros((len(values), self.box, self.box // 2 + 1), np.complex64)
+        uncentred = values[:, counts] * self.centring[counts].conj().astype(np.complex64)
+        spectra.reshape(len(values), -1)[:, self.rfft_index[counts]] = uncentred
+        mates = np.arange(1, (self.box + 1) // 2)
+        spectra[:, -mates, 0] = spectra[:, mates, 0].conj()
+        return fft.irfft2(spectra, (self.box, self.box))

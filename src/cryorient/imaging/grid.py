@@ -1,0 +1,79 @@
+"""Sampling grids in real space. The centre is index box // 2 on every axis."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.errors import InputError
+from cryorient.limits import MAX_BOX, MIN_BOX
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The sampling of square images or a cubic map."""
+
+    box: int
+    pixel_size_angstrom: float
+
+    def __post_init__(self) -> None:
+        if not MIN_BOX <= self.box <= MAX_BOX:
+            raise InputError(f"the box must be from {MIN_BOX} to {MAX_BOX} pixels, not {self.box}")
+        if not 0 < self.pixel_size_angstrom < math.inf:
+            raise InputError(f"the pixel size must be positive, not {self.pixel_size_angstrom}")
+
+    def __str__(self) -> str:
+        return f"{self.box} px of {self.pixel_size_angstrom:.4g} Å"
+
+    @property
+    def side_angstrom(self) -> float:
+        return self.box * self.pixel_size_angstrom
+
+    def with_box(self, box: int | None) -> "Grid":
+        """The same field of view on another number of pixels. None changes nothing."""
+        return self if box is None else Grid(box, self.side_angstrom / max(box, 1))
+
+    def matches(self, other: "Grid") -> bool:
+        """Whether the two are equal but for the rounding of a pixel size in a file."""
+        return self.box == other.box and abs(self.side_angstrom / other.side_angstrom - 1) < 2e-4
+
+
+def distance_from_centre(box: int, dimensions: int) -> Array:
+    """Each pixel's distance from the centre, in pixels: float32 of shape (box,) * dimensions."""
+    squares = (np.arange(box, dtype=np.float32) - box // 2) ** 2
+    return np.sqrt(sum(np.meshgrid(*[squares] * dimensions, indexing="ij", sparse=True)))
+
+
+def soft_edge(distance: Array, start: float, width: float) -> Array:
+    """1 up to `start`, then a raised cosine that reaches 0 at `start + width`."""
+    return 0.5 + 0.5 * np.cos(np.pi * np.clip((distance - start) / width, 0, 1))
+
+
+def resample(data: Array, source: Grid, target: Grid, dimensions: int = 2) -> Array:
+    """Band-limited interpolation of the last `dimensions` axes onto another grid.
+
+    Values keep their scale. What the source does not cover is filled with its mean.
+    """
+    if source.matches(target):
+        return data
+    matrix = _interpolation_matrix(source, target)
+    mean = data.mean(axis=tuple(range(-dimensions, 0)), keepdims=True)
+    data = data - mean
+    for _ in range(dimensions):
+        data = np.moveaxis(data @ matrix, -1, -dimensions)
+    return data + mean
+
+
+@lru_cache(maxsize=64)
+def _interpolation_matrix(source: Grid, target: Grid) -> Array:
+    old, new = (
+        (np.arange(grid.box) - grid.box // 2) * grid.pixel_size_angstrom / source.side_angstrom
+        for grid in (source, target)
+    )
+    nyquist = min(source.box, source.side_angstrom / target.pixel_size_angstrom) / 2
+    highest = math.ceil(nyquist - 1e-3) - 1
+    waves = 2j * np.pi * np.arange(-highest, highest + 1)
+    matrix = (np.exp(-np.outer(old, waves)) @ np.exp(np.outer(waves, new))).real / source.box
+    return (matrix * (np.abs(new) <= 0.5 + 1e-9)).astype(np.float32)

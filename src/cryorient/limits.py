@@ -1,0 +1,7 @@
+"""Sizes past which a job is refused. docs/inputs.md lists them for users."""
+
+MIN_BOX = 8
+MAX_BOX = 2048
+MAX_PARTICLES = 50_000_000
+MAX_SYMMETRY_FOLD = 360
+MAX_GRID_ORDER = 5

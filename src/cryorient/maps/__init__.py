@@ -1,0 +1,1 @@
+"""Maps: projection, back-projection, Fourier shell correlation, masks and simulation."""

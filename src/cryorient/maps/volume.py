@@ -1,0 +1,67 @@
+"""`Map`: a cubic density map with its pixel size."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import fft
+
+from cryorient.arrays import Array, PathArg
+from cryorient.compute.outputs import staged
+from cryorient.compute.threads import thread_count
+from cryorient.errors import InputError
+from cryorient.imaging import Grid, resample
+from cryorient.particles.mrc import read_volume, write_volume
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """Density (box, box, box) as float32 [z, y, x], centred on index box // 2."""
+
+    density: Array
+    pixel_size_angstrom: float
+
+    def __repr__(self) -> str:
+        return f"<map of {self.grid}>"
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(len(self.density), self.pixel_size_angstrom)
+
+    def resampled(self, grid: Grid) -> "Map":
+        density = resample(self.density, self.grid, grid, dimensions=3)
+        return Map(np.ascontiguousarray(density), grid.pixel_size_angstrom)
+
+    def filtered(self, gain_by_shell: Array) -> "Map":
+        """Scale the transform by a gain, given at radii 0, 1, 2, ... and zero beyond the last."""
+        box = len(self.density)
+        fine_gain = np.interp(np.arange(8 * box) / 8, np.arange(len(gain_by_shell)), gain_by_shell, right=0)
+        gain = fine_gain.astype(np.float32)[(8 * fourier_radii(box) + 0.5).astype(np.int32)]
+        transform = fft.rfftn(self.density, workers=thread_count())
+        density = fft.irfftn(transform * gain, self.density.shape, workers=thread_count())
+        return Map(density, self.pixel_size_angstrom)
+
+    def save(self, path: PathArg, *, overwrite: bool = False) -> None:
+        with staged([path], overwrite=overwrite) as (draft,):
+            self.write(draft)
+
+    def write(self, path: Path) -> None:
+        """Write straight to a path. `save` is the safe way."""
+        write_volume(path, self.density, self.pixel_size_angstrom)
+
+
+def read_map(path: PathArg, pixel_size_angstrom: float | None = None, *, fallback_angstrom: float | None = None) -> Map:
+    """Read an MRC map. The pixel size is the one given, else the header's, else the fallback."""
+    density, in_header = read_volume(Path(path))
+    size = pixel_size_angstrom if pixel_size_angstrom is not None else in_header or fallback_angstrom
+    if size is None:
+        raise InputError(f"{path}: its header has no pixel size; supply --pixel-size")
+    if not np.isfinite(density).all():
+        raise InputError(f"{path}: holds NaN or infinite values")
+    return Map(density, Grid(len(density), size).pixel_size_angstrom)
+
+
+def fourier_radii(box: int) -> Array:
+    """The float32 radius, in cycles a box, of each sample of a cube's `rfftn`."""
+    squares = (fft.fftfreq(box, 1 / box).round() ** 2).astype(np.float32)
+    return np.sqrt(squares[:, None, None] + squares[:, None] + squares[: box // 2 + 1])

@@ -1,0 +1,84 @@
+"""Find the stacks that a table names, and check them all before any work starts."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cryorient.errors import InputError
+from cryorient.particles.metadata import Metadata
+from cryorient.particles.mrc import Header, read_stack_header
+from cryorient.particles.names import ImageNames
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """The stacks of a table, in the order of `ImageNames.stacks`.
+
+    Attributes:
+        root: the folder where their paths start.
+        paths: where each is, or should be.
+        headers: by index, for those that can be used.
+        faults: one line for each that is missing or damaged.
+        places_tried: the folders searched, if some stack was in none of them.
+    """
+
+    root: Path
+    paths: list[Path]
+    headers: dict[int, Header]
+    faults: list[str]
+    places_tried: list[Path]
+
+    def describe_faults(self, most: int = 20) -> str:
+        text = "; ".join(self.faults[:most])
+        if len(self.faults) > most:
+            text += f"; and {len(self.faults) - most:,} more, which `cryorient inspect` lists"
+        if self.places_tried:
+            text += f". Looked in {', '.join(map(str, self.places_tried))}; set --root if elsewhere"
+        return text
+
+
+def find_stacks(metadata: Metadata, names: ImageNames, root: Path | None) -> Stacks:
+    """Take the first likely folder that holds the most stacks: one root serves them all."""
+    places = [root] if root else _likely_roots(metadata)
+    layouts = [(place, names.stacks) for place in places]
+    base_names = [Path(name).name for name in names.stacks]
+    if len(set(base_names)) == len(base_names):  # as in a CESPED entry: stacks beside the table
+        layouts.append((root or metadata.path.parent, base_names))
+    most, best = -1, layouts[0]
+    for place, stacks in layouts:
+        found = sum(os.path.isfile(place / name) for name in stacks)  # noqa: PTH113 (never raises)
+        if found > most:
+            most, best = found, (place, stacks)
+        if found == len(stacks):
+            break
+    paths = [best[0] / name for name in best[1]]
+    highest = np.zeros(len(paths), int)
+    np.maximum.at(highest, names.stack_index, names.number)
+    of_one_image = set(names.stack_index[names.unnumbered].tolist())
+    headers, faults = {}, []
+    for index, path in enumerate(paths):
+        try:
+            headers[index] = _checked_header(path, highest[index], index in of_one_image)
+        except InputError as error:
+            faults.append(str(error))
+        except OSError as error:
+            faults.append(f"{path}: {error.strerror}")
+    return Stacks(best[0], paths, headers, faults, places if most < len(paths) else [])
+
+
+def _likely_roots(metadata: Metadata) -> list[Path]:
+    recorded = [metadata.recorded_root] if metadata.recorded_root else []
+    as_typed = Path(os.path.abspath(metadata.path))  # noqa: PTH100 (keeps symbolic links)
+    around = [*as_typed.parents, *metadata.path.resolve().parents, Path.cwd()]
+    return list(dict.fromkeys(recorded + around))
+
+
+def _checked_header(path: Path, highest_number: int, must_hold_one: bool) -> Header:
+    header = read_stack_header(path)
+    if highest_number > header.count:
+        raise InputError(f"{path}: holds {header.count:,} images, but image {highest_number:,} is named")
+    if must_hold_one and header.count > 1:
+        raise InputError(f"{path}: holds {header.count:,} images, but is named with no number@")
+    return header
