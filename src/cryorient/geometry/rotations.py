@@ -4,6 +4,7 @@ A rotation R = Rz(rot)·Ry(tilt)·Rz(psi) takes image coordinates (x, y, 0) to m
 third column is the viewing direction. RELION's own matrix is the transpose.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +20,14 @@ class Poses:
         rotations: (n, 3, 3).
         origins_angstrom: (n, 2) as (x, y). Moving an image by its origin centres the particle.
         confidence: (n,) weights, or None where nobody gave any.
+        aligned_resolution_angstrom: the finest detail of a reference that the poses were fitted
+            to, if known. Half maps agree down to it whether or not the images hold a particle.
     """
 
     rotations: Array
     origins_angstrom: Array
     confidence: Array | None = None
+    aligned_resolution_angstrom: float | None = None
 
     def __post_init__(self) -> None:
         n = len(self.rotations)
@@ -38,7 +42,19 @@ class Poses:
 
     def __getitem__(self, rows: Array | slice) -> "Poses":
         confidence = None if self.confidence is None else self.confidence[rows]
-        return Poses(self.rotations[rows], self.origins_angstrom[rows], confidence)
+        rotations, origins = self.rotations[rows], self.origins_angstrom[rows]
+        return Poses(rotations, origins, confidence, self.aligned_resolution_angstrom)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Poses"]) -> "Poses":
+        """Join poses that one estimator gave."""
+        confidences = [part.confidence for part in parts if part.confidence is not None]
+        return cls(
+            np.concatenate([part.rotations for part in parts]),
+            np.concatenate([part.origins_angstrom for part in parts]),
+            np.concatenate(confidences) if confidences else None,
+            parts[0].aligned_resolution_angstrom,
+        )
 
 
 def rotations_from_euler(angles_degrees: Array) -> Array:

@@ -72,6 +72,11 @@ class FourierDisc:
         """How many of the first tiles best cover this radius."""
         return max(int(np.searchsorted(self.radii.mean(axis=1), radius)), min(2, len(self)))
 
+    def shift_factors(self, origins: Array) -> Array:
+        """(n, tiles, 16) exp(2πi k·o), for (n, 2) origins o in fractions of the box."""
+        phases = (2 * np.pi * origins).astype(np.float32) @ self.flat
+        return (np.cos(phases) + 1j * np.sin(phases)).reshape(len(origins), *self.counted.shape)
+
     def shell_sums(self, values: Array) -> Array:
         """Sum (tiles, 16) values in shells of rounded radius: (box // 2 + 1,)."""
         counts = self.counted > 0

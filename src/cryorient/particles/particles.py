@@ -128,7 +128,8 @@ class Particles:
     def poses(self) -> Poses:
         """Rotations, origins (zero if the table has none) and `rlnParticleFigureOfMerit`."""
         rotations = rotations_from_euler(self.angles_degrees())
-        return Poses(rotations, self.origins_angstrom(), self.weights(labels.CONFIDENCE))
+        confidence = self.weights(labels.CONFIDENCE)
+        return Poses(rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom)
 
     def angles_degrees(self, count: int = 3) -> Array:
         """(n, count) the first of rot, tilt and psi."""
@@ -159,9 +160,7 @@ class Particles:
         values = self.weights(labels.ALIGNED_RESOLUTION)
         return float(values[values > 0].min()) if values is not None and values.any() else None
 
-    def with_poses(
-        self, poses: Poses, aligned_resolution_angstrom: float | None = None
-    ) -> "Particles":
+    def with_poses(self, poses: Poses) -> "Particles":
         """The same rows and columns with other poses."""
         if len(poses) != len(self):
             raise InputError(f"{self.path}: has {len(self):,} particles, not {len(poses):,}")
@@ -172,8 +171,8 @@ class Particles:
             columns |= zip(labels.ORIGINS_IN_PIXELS, pixels, strict=True)
         if poses.confidence is not None:
             columns[labels.CONFIDENCE] = poses.confidence
-        if aligned_resolution_angstrom is not None:
-            columns[labels.ALIGNED_RESOLUTION] = np.full(len(self), aligned_resolution_angstrom)
+        if poses.aligned_resolution_angstrom is not None:
+            columns[labels.ALIGNED_RESOLUTION] = np.full(len(self), poses.aligned_resolution_angstrom)
         return replace(self, metadata=replace(self.metadata, rows=with_columns(self.table, columns)))
 
     # Optics

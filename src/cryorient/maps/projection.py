@@ -1,0 +1,103 @@
+"""Central slices of a map's Fourier transform, which are the transforms of its projections."""
+
+import math
+
+import numpy as np
+from scipy import fft
+
+from cryorient.arrays import Array
+from cryorient.compute.lanes import WIDTH, Lanes, floor, gather, if_greater, inline, kernel, load, store
+from cryorient.compute.threads import thread_count
+from cryorient.maps.backprojection import PADDING
+from cryorient.maps.inversion import interpolation_falloff
+from cryorient.maps.volume import Map
+
+Complex = tuple[Lanes, Lanes]
+
+
+def padded_transform(density: Map, radius: float = math.inf) -> Array:
+    """The oversampled transform, out to a radius in cycles a box, for `slices`.
+
+    It is float32 [z, y, x, real or imaginary], for x ≥ 0 and with y = z = 0 in the middle.
+    """
+    box = density.grid.box
+    size, reach = PADDING * box, math.ceil(PADDING * min(radius, box / 2)) + 3
+    positions = np.arange(box) - box // 2
+    falloff = interpolation_falloff(positions, box).astype(np.float32)
+    values = density.density / (falloff[:, None, None] * falloff[:, None] * falloff)
+    for axis in (2, 1, 0):
+        kept = np.arange(0 if axis == 2 else -reach, reach + 1)
+        centring = np.exp(2j * np.pi * kept * (box // 2) / size).astype(np.complex64)
+        values = fft.fft(values, size, axis, workers=thread_count()).take(kept % size, axis)
+        values *= centring.reshape(-1, *[1] * (2 - axis))
+    return np.ascontiguousarray(values)[..., None].view(np.float32)
+
+
+def slices(transform: Array, planes: Array, frequencies: Array) -> Array:
+    """Interpolate a `padded_transform`: (n, tiles, 16) complex64.
+
+    Args:
+        planes: (n, 3, 2) matrices from image frequencies to the map's, such as `R[:, :, :2]`.
+        frequencies: (tiles, 2, 16), in cycles a box.
+    """
+    planes, frequencies = (np.ascontiguousarray(a, np.float32) for a in (planes, frequencies))
+    parts = _slices(transform, planes, frequencies)
+    return parts[0] + 1j * parts[1]
+
+
+@kernel
+def _slices(transform: Array, planes: Array, frequencies: Array) -> Array:
+    out = np.empty((2, len(planes), len(frequencies), WIDTH), np.float32)
+    for n in range(len(planes)):
+        for tile in range(len(frequencies)):
+            kx, ky = load(frequencies, (tile, 0)), load(frequencies, (tile, 1))
+            value = interpolate(
+                transform,
+                kx * planes[n, 0, 0] + ky * planes[n, 0, 1],
+                kx * planes[n, 1, 0] + ky * planes[n, 1, 1],
+                kx * planes[n, 2, 0] + ky * planes[n, 2, 1],
+            )[0]
+            store(out, (0, n, tile), value[0])
+            store(out, (1, n, tile), value[1])
+    return out
+
+
+@inline
+def _clamped(position: Lanes, limit: int) -> Lanes:
+    position = if_greater(limit, position, position, limit)
+    return if_greater(position, -limit, position, -limit)
+
+
+@inline
+def _trilinear(corners: tuple[Lanes, ...], fx: Lanes, fy: Lanes, fz: Lanes) -> tuple[Lanes, ...]:
+    """The value and its derivatives along x, y and z, from eight corners with x fastest."""
+    a, b, c, d, e, f, g, h = corners
+    ab, cd, ef, gh = b - a, d - c, f - e, h - g
+    a, c, e, g = a + fx * ab, c + fx * cd, e + fx * ef, g + fx * gh
+    low, high = a + fy * (c - a), e + fy * (g - e)
+    dx_low, dx_high = ab + fy * (cd - ab), ef + fy * (gh - ef)
+    dx, dy = dx_low + fz * (dx_high - dx_low), (c - a) + fz * ((g - e) - (c - a))
+    return low + fz * (high - low), dx, dy, high - low
+
+
+@inline
+def interpolate(transform: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Complex, ...]:
+    """The transform at frequencies in cycles a box, and its derivatives along x, y and z."""
+    reach = len(transform) // 2
+    sign = if_greater(0, x, -1, 1)  # the other half of the transform is its complex conjugate
+    scale, limit = sign * PADDING, reach - 1
+    x, y, z = _clamped(x * scale, limit), _clamped(y * scale, limit), _clamped(z * scale, limit)
+    cell = (floor(z) + reach, floor(y) + reach, floor(x))
+    fx, fy, fz = x - floor(x), y - floor(y), z - floor(z)
+    next_y = 2 * transform.shape[2]
+    next_z = transform.shape[1] * next_y
+    p, q = gather(transform, cell, 0), gather(transform, cell, next_y)
+    r, s = gather(transform, cell, next_z), gather(transform, cell, next_y + next_z)
+    real = _trilinear((p[0], p[2], q[0], q[2], r[0], r[2], s[0], s[2]), fx, fy, fz)
+    imaginary = _trilinear((p[1], p[3], q[1], q[3], r[1], r[3], s[1], s[3]), fx, fy, fz)
+    return (
+        (real[0], imaginary[0] * sign),
+        (real[1] * scale, imaginary[1] * PADDING),
+        (real[2] * scale, imaginary[2] * PADDING),
+        (real[3] * scale, imaginary[3] * PADDING),
+    )

@@ -1,0 +1,1 @@
+"""Estimators of poses, and the scoring of their predictions."""

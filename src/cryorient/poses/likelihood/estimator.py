@@ -1,0 +1,129 @@
+"""The likelihood estimator: compute the posterior over poses from a reconstructed map."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.compute.memory import require_memory
+from cryorient.compute.progress import progress
+from cryorient.compute.threads import parallel_map, pieces
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, Poses, point_group, so3_grid
+from cryorient.maps.fsc import FscCurve
+from cryorient.particles import Particles
+from cryorient.poses.estimator import StoredEstimator
+from cryorient.poses.likelihood.adaptation import adapt
+from cryorient.poses.likelihood.model import LikelihoodModel
+from cryorient.poses.likelihood.plan import FULL
+from cryorient.poses.likelihood.training import fit_model
+
+IMAGES_PER_TASK = 32
+
+
+@dataclass(frozen=True)
+class PoseDistribution:
+    """Probabilities (n, cells), which sum to 1 for each image, of rotations (cells, 3, 3)."""
+
+    rotations: Array
+    probabilities: Array
+
+
+class LikelihoodEstimator(StoredEstimator):
+    """Aligns images to a map that it reconstructs from the training particles.
+
+    Args:
+        symmetry: the point group that the training poses are in.
+        box: resample the training images to this many pixels. The default is their own.
+        seed: for the split into half sets, where the table has none.
+
+    Attributes:
+        model_: what `fit` learnt.
+    """
+
+    method: ClassVar[str] = "likelihood"
+    model_: LikelihoodModel
+
+    def __init__(self, symmetry: str | PointGroup = "C1", *, box: int | None = None, seed: int = 0) -> None:
+        self.symmetry, self.box, self.seed = symmetry, box, seed
+
+    def fit(self, particles: Particles) -> Self:
+        group = point_group(self.symmetry)
+        self.model_ = fit_model(particles, group, self.box, self.seed)
+        return self
+
+    def predict(self, particles: Particles) -> Poses:
+        """Each particle's rotation and origin, and the probability that it is within 5°."""
+        self._require_memory(0, particles, "use a model trained with a smaller --box")
+        search, prior = adapt(self.model_, particles)
+        order = particles.storage_order
+        with progress("Predicting", len(particles)) as advance:
+
+            def find(piece: slice) -> Poses:
+                poses = search.find_poses(order[piece], prior)
+                advance(len(poses))
+                return poses
+
+            parts = parallel_map(find, pieces(len(particles), IMAGES_PER_TASK))
+        search.reader.report_unusable("given zero confidence")
+        return Poses.concatenate(parts)[np.argsort(order)]
+
+    def pose_distribution(
+        self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
+    ) -> PoseDistribution:
+        """Each image's posterior over `so3_grid(order)`, summed over shifts.
+
+        The grid covers the asymmetric unit, or with `expand_symmetry` all of SO(3), so that each
+        symmetry mate of a pose has its share. For many images, pass slices of the particles.
+        """
+        if order < 2:
+            raise InputError(f"the grid order must be at least 2, not {order}")
+        rotations = so3_grid(order, "C1" if expand_symmetry else self.model_.symmetry)
+        views, psi_count = rotations.shape[:2]
+        self._require_memory(4 * len(particles) * views * psi_count, particles, "pass fewer particles at a time")
+        search, prior = adapt(self.model_, particles)
+        grid = search.coarse_grid(search.profile.plan_grid(FULL, 2**order), rotations[:, 0, :, 2], psi_count)
+        probabilities = np.zeros((len(particles), views * psi_count), np.float32)
+
+        def fill(piece: slice) -> None:
+            spectra = search.read(np.arange(piece.start, piece.stop))
+            images = grid.prepare(spectra, search.trial_shifts(spectra, prior))
+            for out, image in zip(probabilities[piece], images, strict=True):
+                best = grid.score(image)[0][:, 0].max()
+                cells = sum(
+                    np.exp(np.maximum(grid.score(image.at_shift(number))[0][:, 0] - best, -80))
+                    for number in range(len(image.shifts))
+                )
+                out[:] = np.swapaxes(cells, 1, 2).ravel()[: len(out)]
+                out /= out.sum(dtype=float)
+
+        parallel_map(fill, pieces(len(particles), IMAGES_PER_TASK))
+        search.reader.report_unusable("given the prior distribution")
+        return PoseDistribution(rotations.reshape(-1, 3, 3), probabilities)
+
+    def summary(self) -> dict[str, Any]:
+        model = self.model_
+        return {
+            "method": self.method,
+            "symmetry": model.symmetry.name,
+            "box": model.grid.box,
+            "pixel_size_angstrom": model.grid.pixel_size_angstrom,
+            "reference_resolution_angstrom": FscCurve(model.fsc, model.grid).resolution_angstrom(0.143),
+            "origin_range_angstrom": model.origins.range_angstrom,
+        }
+
+    def to_stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return self.model_.to_stored()
+
+    @classmethod
+    def from_stored(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
+        model = LikelihoodModel.from_stored(settings, arrays)
+        estimator = cls(model.symmetry.name)
+        estimator.model_ = model
+        return estimator
+
+    def _require_memory(self, result_bytes: int, particles: Particles, remedy: str) -> None:
+        transform_bytes = 100 * self.model_.grid.box**3
+        require_memory(transform_bytes + result_bytes, f"{particles.path}: the search", remedy)
