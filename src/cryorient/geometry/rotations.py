@@ -4,7 +4,6 @@ A rotation R = Rz(rot)·Ry(tilt)·Rz(psi) takes image coordinates (x, y, 0) to m
 third column is the viewing direction. RELION's own matrix is the transpose.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,17 +43,6 @@ class Poses:
         confidence = None if self.confidence is None else self.confidence[rows]
         rotations, origins = self.rotations[rows], self.origins_angstrom[rows]
         return Poses(rotations, origins, confidence, self.aligned_resolution_angstrom)
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Poses"]) -> "Poses":
-        """Join poses that one estimator gave."""
-        confidences = [part.confidence for part in parts if part.confidence is not None]
-        return cls(
-            np.concatenate([part.rotations for part in parts]),
-            np.concatenate([part.origins_angstrom for part in parts]),
-            np.concatenate(confidences) if confidences else None,
-            parts[0].aligned_resolution_angstrom,
-        )
 
 
 def rotations_from_euler(angles_degrees: Array) -> Array:

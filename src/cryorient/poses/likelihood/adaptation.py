@@ -12,8 +12,6 @@ from dataclasses import replace
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.threads import parallel_map, pieces
-from cryorient.geometry import Poses
 from cryorient.particles import Particles
 from cryorient.poses.likelihood.model import ImageStatistics, LikelihoodModel
 from cryorient.poses.likelihood.normalising import NormalisingReader
@@ -40,9 +38,8 @@ def adapt(model: LikelihoodModel, particles: Particles) -> tuple[Search, OriginP
     trained = model.origins
     reach = max(PILOT_RANGE * model.grid.side_angstrom, trained.range_angstrom)
     wide = replace(trained, sd_angstrom=reach / 2, range_angstrom=reach)
-    parts = parallel_map(lambda piece: search.find_poses(rows[piece], wide), pieces(len(rows), 8))
-    pilot = Poses.concatenate(parts)
-    assert pilot.confidence is not None
+    found = search.align(rows, wide, search.quick)
+    pilot = search.as_poses(found)
 
     usable = ~search.reader.unusable[rows]
     if usable.sum() >= FEWEST_FOR_STATISTICS:
@@ -53,7 +50,7 @@ def adapt(model: LikelihoodModel, particles: Particles) -> tuple[Search, OriginP
             log.info("The signal is %.2g times as strong as in training", ratio)
             search = Search(model, own, particles)
 
-    origins = pilot.origins_angstrom[pilot.confidence > SURE]
+    origins = pilot.origins_angstrom[found["confidence"] > SURE]
     outside = trained.distances_angstrom(origins) > trained.range_angstrom + model.grid.pixel_size_angstrom
     if outside.sum() <= CLEAR_SHARE_OUTSIDE * len(rows):
         return search, trained

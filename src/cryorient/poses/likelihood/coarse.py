@@ -21,8 +21,8 @@ from cryorient.poses.likelihood.view_prior import log_view_prior
 ROWS_PER_PRODUCT = 256
 # A cell is worth refining within this margin of the best, plus a share of the best's lead.
 MARGIN, MARGIN_SHARE = 8.0, 0.1
-STEPS_APART = 1.3
-CELLS_PER_PEAK = 12
+STEPS_APART = 1.1
+CELLS_PER_PEAK = 8
 
 
 class Prepared(NamedTuple):
@@ -108,9 +108,10 @@ class CoarseGrid:
             cells = cells[np.argsort(-scores.take(cells))]
             peaks = distinct_peaks(cells, self._rotations, self._psi, apart, found.rotations[i])
             block, side, _, lane = np.unravel_index(peaks, scores.shape)
-            found.scores[i, : len(peaks)] = scores.take(peaks)
+            found.coarse_scores[i, : len(peaks)] = scores.take(peaks)
             found.origins[i, : len(peaks)] = image.shifts[numbers.take(peaks).astype(int), :2]
             found.log_view_priors[i, : len(peaks)] = self._log_prior[block, side, lane]
+        found.scores[:] = found.coarse_scores
         return found
 
 

@@ -17,10 +17,10 @@ from cryorient.particles import Particles
 from cryorient.poses.estimator import StoredEstimator
 from cryorient.poses.likelihood.adaptation import adapt
 from cryorient.poses.likelihood.model import LikelihoodModel
-from cryorient.poses.likelihood.plan import FULL
+from cryorient.poses.likelihood.plan import THOROUGH
+from cryorient.poses.likelihood.search import IMAGES_PER_TASK
 from cryorient.poses.likelihood.training import fit_model
 
-IMAGES_PER_TASK = 32
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,17 @@ class LikelihoodEstimator(StoredEstimator):
         """Each particle's rotation and origin, and the probability that it is within 5°."""
         self._require_memory(0, particles, "use a model trained with a smaller --box")
         search, prior = adapt(self.model_, particles)
-        order = particles.storage_order
-        with progress("Predicting", len(particles)) as advance:
-
-            def find(piece: slice) -> Poses:
-                poses = search.find_poses(order[piece], prior)
-                advance(len(poses))
-                return poses
-
-            parts = parallel_map(find, pieces(len(particles), IMAGES_PER_TASK))
+        rows = particles.storage_order
+        with progress("Predicting", len(rows)) as advance:
+            found = search.align(rows, prior, search.quick, advance)[np.argsort(rows)]
+        doubtful = rows[found["doubtful"][rows]]
+        if len(doubtful):
+            with progress("Searching again where in doubt", len(doubtful)) as advance:
+                again = search.align(doubtful, prior, search.thorough, advance)
+            as_good = again["score"] > found["score"][doubtful] - 1
+            found[doubtful[as_good]] = again[as_good]
         search.reader.report_unusable("given zero confidence")
-        return Poses.concatenate(parts)[np.argsort(order)]
+        return search.as_poses(found)
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
@@ -84,12 +84,12 @@ class LikelihoodEstimator(StoredEstimator):
         views, psi_count = rotations.shape[:2]
         self._require_memory(4 * len(particles) * views * psi_count, particles, "pass fewer particles at a time")
         search, prior = adapt(self.model_, particles)
-        grid = search.coarse_grid(search.profile.plan_grid(FULL, 2**order), rotations[:, 0, :, 2], psi_count)
+        grid = search.coarse_grid(search.profile.plan_grid(THOROUGH, 2**order), rotations[:, 0, :, 2], psi_count)
         probabilities = np.zeros((len(particles), views * psi_count), np.float32)
 
         def fill(piece: slice) -> None:
             spectra = search.read(np.arange(piece.start, piece.stop))
-            images = grid.prepare(spectra, search.trial_shifts(spectra, prior))
+            images = grid.prepare(spectra, search.trial_shifts(spectra, prior, grid.plan))
             for out, image in zip(probabilities[piece], images, strict=True):
                 best = grid.score(image)[0][:, 0].max()
                 cells = sum(

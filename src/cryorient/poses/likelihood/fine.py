@@ -21,13 +21,15 @@ class Candidates(NamedTuple):
         rotations: (n, most, 3, 3).
         origins: (n, most, 2), as fractions of the box.
         log_view_priors: (n, most).
-        scores: (n, most) log posterior densities, or DROPPED.
+        coarse_scores: (n, most) log posterior densities on the coarse grid, or DROPPED.
+        scores: (n, most) the same after the latest refinement.
         variances: (n, most) of the rotation about one axis, in radians².
     """
 
     rotations: Array
     origins: Array
     log_view_priors: Array
+    coarse_scores: Array
     scores: Array
     variances: Array
 
@@ -35,7 +37,7 @@ class Candidates(NamedTuple):
     def empty(cls, n: int, most: int) -> "Candidates":
         rotations = np.tile(np.eye(3), (n, most, 1, 1))
         zeros = np.zeros((n, most))
-        return cls(rotations, np.zeros((n, most, 2)), zeros, zeros + DROPPED, zeros + 1)
+        return cls(rotations, np.zeros((n, most, 2)), zeros, zeros + DROPPED, zeros + DROPPED, zeros + 1)
 
 
 class Priors(NamedTuple):

@@ -18,7 +18,7 @@ from cryorient.maps.projection import slices
 from cryorient.poses.likelihood.model import ImageStatistics
 from cryorient.poses.likelihood.origin_prior import HEXAGON_VARIANCE
 
-NSIDE_RANGE = (3, 24)
+NSIDE_RANGE = (4, 24)
 # The last band of refinement holds this share of the information about small turns.
 FINAL_SHARE = 0.97
 # Turns the probe views off the symmetry axes, where slices are not typical.
@@ -30,17 +30,21 @@ class Effort(NamedTuple):
 
     Attributes:
         ample_signal, signal_share: the band ends once it holds this much signal, or this share.
+        smallest_radius: but not before this, in cycles a box. However clean an image is, many
+            molecules look symmetric at the lowest resolutions.
         angular_loss, shift_loss: the mean share of the signal lost by being off the grid.
     """
 
     ample_signal: float
     signal_share: float
+    smallest_radius: float
     angular_loss: float
     shift_loss: float
 
 
-FULL = Effort(ample_signal=80, signal_share=0.75, angular_loss=0.08, shift_loss=0.06)
-SCOUTING = Effort(ample_signal=25, signal_share=0.45, angular_loss=0.12, shift_loss=0.08)
+SCOUTING = Effort(25, 0.45, smallest_radius=6, angular_loss=0.12, shift_loss=0.08)
+QUICK = Effort(80, 0.68, smallest_radius=12, angular_loss=0.08, shift_loss=0.06)
+THOROUGH = Effort(160, 0.86, smallest_radius=16, angular_loss=0.09, shift_loss=0.07)
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class SignalProfile:
     def plan_grid(self, effort: Effort, nside: int | None = None) -> GridPlan:
         """The band and steps for some effort. `nside` fixes the angular step."""
         wanted = min(effort.ample_signal, effort.signal_share * self.signal.sum())
-        radius = min(self._radius_holding(self.signal, wanted), self.final_radius)
+        radius = min(max(self._radius_holding(self.signal, wanted), effort.smallest_radius), self.final_radius)
         radii = np.arange(len(self.signal))
         signal = self.signal * (radii < radius)
         if nside is None:

@@ -1,11 +1,14 @@
 """The search for poses in one data set: scout the shifts, score a grid, then refine."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.threads import parallel_map, pieces, thread_count
 from cryorient.geometry import Poses, asymmetric_unit, healpix_views
 from cryorient.maps.projection import padded_transform
 from cryorient.particles import Particles
@@ -14,18 +17,32 @@ from cryorient.poses.likelihood.fine import Priors, Stage, refine
 from cryorient.poses.likelihood.model import ImageStatistics, LikelihoodModel
 from cryorient.poses.likelihood.normalising import NormalisingReader
 from cryorient.poses.likelihood.origin_prior import OriginPrior
-from cryorient.poses.likelihood.plan import FULL, SCOUTING, GridPlan, SignalProfile
-from cryorient.poses.likelihood.posterior import summarise
+from cryorient.poses.likelihood.plan import QUICK, SCOUTING, THOROUGH, Effort, GridPlan, SignalProfile
+from cryorient.poses.likelihood.posterior import ALIGNMENT, summarise
 
-MOST_CANDIDATES = 24
+IMAGES_PER_TASK = 32
 SCOUT_ABOVE_SHIFTS = 40
-RADIUS_RATIO = 1.6  # at most, from one stage of refinement to the next
 # Distances in steps of the coarse grid.
-BOUNDARY_MARGIN, SAME_PEAK, SAME_BASIN = 0.3, 0.5, 1.7
+BOUNDARY_MARGIN, SAME_PEAK = 0.3, 0.4
+# Rounds of refinement: how far from the coarse band to the final one, steps, survivors, margin.
+Funnel = Sequence[tuple[float, int, int, float]]
+NARROW_FUNNEL: Funnel = ((0, 1, 8, 6), (0.35, 1, 4, 5), (0.7, 1, 2, 4), (1, 1, 2, 4), (1, 3, 2, 8))
+WIDE_FUNNEL: Funnel = ((0, 1, 20, 9), (0.5, 1, 10, 8), (0.5, 1, 5, 7), (1, 2, 3, 5), (1, 3, 3, 8))
+NARROW_CANDIDATES, WIDE_CANDIDATES = 16, 48
+MARGIN_SHARE, TOLERANCE = 0.02, 0.05
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A coarse grid, how many of its cells to refine, and how."""
+
+    grid: CoarseGrid
+    candidates: int
+    stages: list[Stage]
 
 
 class Search:
-    """A model made ready for one data set. `find_poses` is thread-safe."""
+    """A model made ready for one data set."""
 
     def __init__(self, model: LikelihoodModel, statistics: ImageStatistics, particles: Particles) -> None:
         self.model, self.statistics = model, statistics
@@ -35,12 +52,38 @@ class Search:
         self.profile = SignalProfile.measure(self.transform, statistics, limit)
         self.reader = NormalisingReader(particles, model.grid, statistics.power, self.profile.final_radius)
         self._precision = 1 / self.reader.disc.spread_shells(statistics.noise)[:, None]
-        self.grid = self._search_grid(self.profile.plan_grid(FULL))
-        self.scout = self._search_grid(self.profile.plan_grid(SCOUTING))
+        self.scout = self._search_grid(SCOUTING)
 
-    @property
-    def aligned_resolution_angstrom(self) -> float:
-        return self.model.grid.side_angstrom / self.profile.final_radius
+    @cached_property
+    def quick(self) -> Pass:
+        """For every particle."""
+        return self._pass(QUICK, NARROW_CANDIDATES, NARROW_FUNNEL)
+
+    @cached_property
+    def thorough(self) -> Pass:
+        """For those that the quick pass leaves in doubt."""
+        return self._pass(THOROUGH, WIDE_CANDIDATES, WIDE_FUNNEL)
+
+    def align(self, rows: Array, prior: OriginPrior, how: Pass, advance: Callable[[int], None] | None = None) -> Array:
+        """(n,) ALIGNMENT records. Unusable particles get no turn, no shift and zero confidence."""
+        found = np.zeros(len(rows), ALIGNMENT)
+        found["rotation"] = np.eye(3)
+
+        def align_piece(piece: slice) -> None:
+            spectra = self.read(rows[piece])
+            usable = ~self.reader.unusable[rows[piece]]
+            if usable.any():
+                spectra = spectra if usable.all() else spectra[usable]
+                found[piece][usable] = self._align(rows[piece][usable], spectra, prior, how)
+            if advance:
+                advance(len(usable))
+
+        parallel_map(align_piece, pieces(len(rows), min(IMAGES_PER_TASK, len(rows) // (4 * thread_count()))))
+        return found
+
+    def as_poses(self, found: Array) -> Poses:
+        side = self.model.grid.side_angstrom
+        return Poses(found["rotation"].copy(), found["origin"] * side, found["confidence"].copy(), side / self.profile.final_radius)
 
     def read(self, rows: Array) -> Array:
         """Spectra divided by the noise variance."""
@@ -52,10 +95,10 @@ class Search:
         density, contrast = self.model.view_density, self.statistics.contrast_mean
         return CoarseGrid(self.transform, plan, self.reader.disc, views, psi_count, density, contrast)
 
-    def trial_shifts(self, spectra: Array, prior: OriginPrior) -> list[Array]:
+    def trial_shifts(self, spectra: Array, prior: OriginPrior, plan: GridPlan) -> list[Array]:
         """The shifts worth trying for each image. Where there are many, a rough search picks."""
         side = self.model.grid.side_angstrom
-        shifts = prior.trial_shifts(self.grid.plan.shift_step, side)
+        shifts = prior.trial_shifts(plan.shift_step, side)
         if len(shifts) <= SCOUT_ABOVE_SHIFTS:
             return [shifts] * len(spectra)
         rough = prior.trial_shifts(self.scout.plan.shift_step, side)
@@ -66,21 +109,10 @@ class Search:
         images = self.scout.prepare(spectra, [rough] * len(spectra))
         return [shifts[near[:, self.scout.promising_shifts(image)].any(axis=1)] for image in images]
 
-    def find_poses(self, rows: Array, prior: OriginPrior) -> Poses:
-        """Unusable particles get no turn, no shift and zero confidence."""
-        rotations, origins = np.tile(np.eye(3), (len(rows), 1, 1)), np.zeros((len(rows), 2))
-        confidence = np.zeros(len(rows))
-        spectra = self.read(rows)
-        usable = ~self.reader.unusable[rows]
-        if usable.any():
-            found = self._align(rows[usable], spectra if usable.all() else spectra[usable], prior)
-            rotations[usable], origins[usable], confidence[usable] = found
-        side = self.model.grid.side_angstrom
-        return Poses(rotations, origins * side, confidence, self.aligned_resolution_angstrom)
-
-    def _align(self, rows: Array, spectra: Array, prior: OriginPrior) -> tuple[Array, Array, Array]:
+    def _align(self, rows: Array, spectra: Array, prior: OriginPrior, how: Pass) -> Array:
         side, statistics, group = self.model.grid.side_angstrom, self.statistics, self.model.symmetry
-        candidates = self.grid.candidates(spectra, self.trial_shifts(spectra, prior), MOST_CANDIDATES)
+        shifts = self.trial_shifts(spectra, prior, how.grid.plan)
+        candidates = how.grid.candidates(spectra, shifts, how.candidates)
         priors = Priors(
             statistics.contrast_mean, statistics.contrast_sd**-2,
             prior.x_angstrom / side, prior.y_angstrom / side, (side / prior.sd_angstrom) ** 2,
@@ -88,25 +120,22 @@ class Search:
         contrasts = np.full(candidates.scores.shape, statistics.contrast_mean)
         magnifications = self.reader.magnifications[self.reader.group_index[rows]]
         images = (spectra, self.reader.disc.frequencies, magnifications)
-        for stage in self._stages:
+        for stage in how.stages:
             refine(self.transform, *images, group.operators, priors, stage, candidates, contrasts)
-        return summarise(candidates, group, SAME_BASIN * self.grid.plan.angle_step)
+        return summarise(candidates, group, how.grid.plan.angle_step)
 
-    @cached_property
-    def _stages(self) -> list[Stage]:
-        disc, first, last = self.reader.disc, self.grid.plan.radius, self.profile.final_radius
-        count = math.ceil(math.log(last / first) / math.log(RADIUS_RATIO))
-        tiles = [disc.tiles_within(radius) for radius in np.geomspace(first, last, count + 1)]
-        same = SAME_PEAK * self.grid.plan.angle_step
-        return [
-            Stage(tiles[0], 2, 0.1, 10, 7.0, 0.03, same),
-            *(Stage(middle, 3, 0.1, 5, 5.0, 0.03, same) for middle in tiles[1:-1]),
-            Stage(len(disc), 2, 0.05, 3, 4.0, 0.01, same),
-            Stage(len(disc), 4, 0.05, 3, 8.0, 0.0, same),
-        ]
+    def _pass(self, effort: Effort, candidates: int, funnel: Funnel) -> Pass:
+        grid, disc = self._search_grid(effort), self.reader.disc
+        first, last, same = grid.plan.radius, self.profile.final_radius, SAME_PEAK * grid.plan.angle_step
+        stages = []
+        for way, steps, survivors, margin in funnel:
+            tiles = len(disc) if way == 1 else disc.tiles_within(first * (last / first) ** way)
+            stages.append(Stage(tiles, steps, TOLERANCE, survivors, float(margin), MARGIN_SHARE, same))
+        return Pass(grid, candidates, stages)
 
-    def _search_grid(self, plan: GridPlan) -> CoarseGrid:
-        """One view of each set that symmetry and mirroring relate."""
+    def _search_grid(self, effort: Effort) -> CoarseGrid:
+        """With one view of each set that symmetry and mirroring relate."""
+        plan = self.profile.plan_grid(effort)
         views, operators = healpix_views(plan.nside), self.model.symmetry.operators
         margin = BOUNDARY_MARGIN * plan.angle_step
         while not (inside := asymmetric_unit(views, np.concatenate([operators, -operators]), margin)).any():
