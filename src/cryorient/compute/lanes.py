@@ -216,7 +216,7 @@ def gather(_: Any, grid: Any, cell: Any, offset: Any) -> Any:
         columns = [_pick(builder, joined, range(column, 4 * WIDTH, 4)) for column in range(4)]
         return context.make_tuple(builder, signature.return_type, columns)
 
-    signature = types.UniTuple(_LANES, 4)(grid, cell, types.int64)
+    signature = numba.types.UniTuple(_LANES, 4)(grid, cell, types.int64)
     return (signature, generate) if _is_plain(grid) else None
 
 

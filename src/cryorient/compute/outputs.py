@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all, and never replace an input."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ def staged(
     target appears last, and so marks the set as complete.
     """
     paths = [Path(target) for target in targets]
-    _check_targets(paths, overwrite, inputs)
+    check_targets(paths, overwrite, inputs)
     new_folders = {folder for path in paths for folder in path.parents if not folder.exists()}
     drafts = [path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial") for path in paths]
     try:
@@ -34,7 +35,7 @@ def staged(
         for draft in drafts:
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-        _check_targets(paths, overwrite, ())  # another job may have finished meanwhile
+        check_targets(paths, overwrite)  # another job may have finished meanwhile
         if len(paths) > 1:
             paths[-1].unlink(missing_ok=True)
         for path, draft in zip(paths, drafts, strict=True):
@@ -46,12 +47,13 @@ def staged(
         for folder in sorted(new_folders, reverse=True):
             with suppress(OSError):
                 folder.rmdir()
-        if isinstance(error, OSError) and error.errno and error.filename is None:
+        if paths and isinstance(error, OSError) and error.errno and error.filename is None:
             error.filename = str(paths[-1])  # a failed write, on a full disk say, names no file
         raise
 
 
-def _check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[PathArg]) -> None:
+def check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[PathArg] = ()) -> None:
+    """Refuse paths that must not be written."""
     existing = [path for path in paths if path.exists()]
     sources = [Path(source) for source in inputs] if existing else []
     for path in existing:
@@ -61,3 +63,14 @@ def _check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[Path
             raise InputError(f"{path}: is an input of this job; choose another output")
     if existing and not overwrite:
         raise InputError(f"{existing[0]}: already exists; pass --overwrite to replace it")
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def files_in(folder: PathArg | None, names: Iterable[str]) -> list[Path]:
+    """The targets of a job that writes a folder; none if there is no folder."""
+    if folder is not None and Path(folder).is_file():
+        raise InputError(f"{folder}: is a file; name a folder to write in")
+    return [] if folder is None else [Path(folder) / name for name in names]

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a thread-safe function that takes the number of items just finished."""
+    """Yield a thread-safe function that takes the number of particles just finished."""
     if not sys.stderr.isatty():
         yield _log_lines(description, total)
         return
@@ -28,7 +28,7 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
 
 def _log_lines(description: str, total: int) -> Callable[[int], None]:
     lock, done, last_line = threading.Lock(), 0, time.monotonic()
-    log.info("%s: 0 of %d", description, total)
+    log.info("%s: %d particles", description, total)
 
     def advance(count: int) -> None:
         nonlocal done, last_line
@@ -36,6 +36,6 @@ def _log_lines(description: str, total: int) -> Callable[[int], None]:
             done += count
             if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                log.info("%s: %d of %d", description, done, total)
+                log.info("%s: %d of %d done", description, done, total)
 
     return advance

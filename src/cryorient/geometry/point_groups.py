@@ -99,5 +99,5 @@ def _close(generators: list[Array]) -> Array:
     for element in elements:  # the list grows until no product is new
         for product in element @ np.array(generators):
             if np.abs(elements - product).max(axis=(1, 2)).min() > 1e-6:
-                elements.append(product)  # noqa: B909
+                elements.append(product)
     return np.array(elements)

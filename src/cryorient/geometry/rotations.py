@@ -39,6 +39,18 @@ class Poses:
     def __len__(self) -> int:
         return len(self.rotations)
 
+    @property
+    def weights(self) -> Array:
+        """(n,) the confidence, or ones where there is none."""
+        return np.ones(len(self)) if self.confidence is None else self.confidence
+
+    def to_dict(self) -> dict[str, float | None]:
+        return {
+            "particles": len(self),
+            "mean_confidence": float(self.weights.mean()),
+            "aligned_resolution_angstrom": self.aligned_resolution_angstrom,
+        }
+
     def __getitem__(self, rows: Array | slice) -> "Poses":
         confidence = None if self.confidence is None else self.confidence[rows]
         rotations, origins = self.rotations[rows], self.origins_angstrom[rows]

@@ -23,6 +23,7 @@ from cryorient.compute.lanes import (
     spread,
 )
 from cryorient.compute.threads import parallel_map, pieces, thread_count
+from cryorient.imaging import Grid
 from cryorient.imaging.disc import FourierDisc
 from cryorient.particles.spectra import IMAGINARY, REAL, WEIGHT
 
@@ -36,14 +37,14 @@ LOOK_AHEAD = 8
 class FourierSums:
     """Σ w·c·F and Σ w·c² over the images inserted so far.
 
-    `grid[z, y, x]` holds frequency (x − MARGIN, y − centre, z − centre) of the padded transform.
+    `voxels[z, y, x]` holds frequency (x − MARGIN, y − centre, z − centre) of the padded transform.
     A tile whose centre has x < 0 goes in whole as its Friedel mate, so a little lands at x ≤ 0.
     """
 
-    def __init__(self, box: int) -> None:
-        self.box = box
-        self.grid = np.zeros(self.shape(box), np.float32)
-        self.centre = len(self.grid) // 2
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.voxels = np.zeros(self.shape(grid.box), np.float32)
+        self.centre = len(self.voxels) // 2
 
     @staticmethod
     def shape(box: int) -> tuple[int, int, int, int]:
@@ -68,10 +69,10 @@ class FourierSums:
         planes = np.ascontiguousarray(PADDING * planes, np.float32)
         origins, weights = (np.ascontiguousarray(a, np.float32) for a in (origins, weights))
         centres = disc.frequencies.mean(axis=2)
-        blocks = -(-len(self.grid) // BLOCK)
+        blocks = -(-len(self.voxels) // BLOCK)
         images = np.flatnonzero(weights)
         parts = [images[piece] for piece in pieces(len(images), len(images) // thread_count() + 1)]
-        sort = partial(_sort_tiles, planes, centres, self.centre, self.box, blocks)
+        sort = partial(_sort_tiles, planes, centres, self.centre, self.grid.box, blocks)
         sorted_parts = parallel_map(sort, parts)
         if not sorted_parts:
             return
@@ -79,15 +80,15 @@ class FourierSums:
         offsets = np.cumsum([0] + [len(tiles) for tiles, _ in sorted_parts[:-1]])
         starts = np.array([starts for _, starts in sorted_parts]) + offsets[:, None]
         batch = (spectra, disc.frequencies, planes, origins, weights)
-        insert_layer = partial(_insert_layer, self.grid, *batch, tiles, starts, blocks)
+        insert_layer = partial(_insert_layer, self.voxels, *batch, tiles, starts, blocks)
         fullest_first = sorted(range(blocks), key=lambda z: abs((z + 0.5) * BLOCK - self.centre))
         for parity in (0, 1):
             parallel_map(insert_layer, [z for z in fullest_first if z % 2 == parity])
 
     def fold(self) -> None:
         """After the last insertion, add what lies at x ≤ 0 to its Friedel mate. Call it once."""
-        mates = self.grid[::-1, ::-1, MARGIN::-1] * np.array([1, -1, 1, 0], np.float32)
-        self.grid[:, :, MARGIN : 2 * MARGIN + 1] += mates
+        mates = self.voxels[::-1, ::-1, MARGIN::-1] * np.array([1, -1, 1, 0], np.float32)
+        self.voxels[:, :, MARGIN : 2 * MARGIN + 1] += mates
 
 
 @inline

@@ -30,7 +30,8 @@ def denoise(first: Map, second: Map, mask: Map, fsc: Array) -> Map:
     grid = mask.grid.with_box(min(mask.grid.box, fft.next_fast_len(2 * end + 8, real=True)))
     mean, noise = (
         Map((first.density + sign * second.density) * mask.density / 2, mask.pixel_size_angstrom)
-        .resampled(grid).density
+        .resampled(grid)
+        .density
         for sign in (1, -1)
     )
     support = mask.resampled(grid).density ** 2
@@ -39,7 +40,8 @@ def denoise(first: Map, second: Map, mask: Map, fsc: Array) -> Map:
     shells = np.arange(shell.max() + 1)
     copies = np.where(np.arange(shell.shape[2]), 2, 1).astype(np.float32) / grid.box**3
     total_energy, noise_energy = (
-        np.bincount(shell.ravel(), (np.abs(transform) ** 2 * copies).ravel()) for transform in (mean, noise)
+        np.bincount(shell.ravel(), (np.abs(transform) ** 2 * copies).ravel())
+        for transform in (mean, noise)
     )
 
     def part(gain: Array) -> tuple[Array, float]:
@@ -49,9 +51,13 @@ def denoise(first: Map, second: Map, mask: Map, fsc: Array) -> Map:
         return density, float(gain**2 @ noise_energy / support.sum())
 
     share = np.pad(fsc.clip(0, 1), (0, len(shells)))[: len(shells)]
-    detail, variance = part(2 * share / (1 + share) * (1 - np.exp(-((shells / ENVELOPE_FROM_SHELL) ** 2))))
+    detail, variance = part(
+        2 * share / (1 + share) * (1 - np.exp(-((shells / ENVELOPE_FROM_SHELL) ** 2)))
+    )
     blur = max(grid.box / (2 * np.count_nonzero(fsc > 0.5)), 1)  # half the resolution, in voxels
-    envelope = np.maximum(ndimage.gaussian_filter(detail**2, blur, truncate=3) - variance * support, 0)
+    envelope = np.maximum(
+        ndimage.gaussian_filter(detail**2, blur, truncate=3) - variance * support, 0
+    )
     envelope = envelope / max(envelope.sum(), 1e-30) + ENVELOPE_FLOOR * support / support.sum()
     envelope /= envelope.sum()
 

@@ -11,11 +11,23 @@ import numpy as np
 from scipy import fft
 
 from cryorient.arrays import Array
-from cryorient.compute.lanes import WIDTH, Lanes, floor, gather, if_greater, inline, kernel, load, spread, store
+from cryorient.compute.lanes import (
+    WIDTH,
+    Lanes,
+    floor,
+    gather,
+    if_greater,
+    inline,
+    kernel,
+    load,
+    spread,
+    store,
+)
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import PointGroup
 from cryorient.imaging import soft_edge
 from cryorient.maps.backprojection import CHANNELS, MARGIN, PADDING, FourierSums
+from cryorient.maps.volume import Map
 
 RELION_WEIGHT_FLOOR = 1e-3
 PLANES_PER_TASK = 4
@@ -26,16 +38,16 @@ def inversion_bytes(box: int) -> int:
     return 32 * box**3
 
 
-def invert(sums: FourierSums, group: PointGroup, weight_floor: float = RELION_WEIGHT_FLOOR) -> Array:
-    """The (box, box, box) map of folded sums.
+def invert(sums: FourierSums, group: PointGroup, weight_floor: float = RELION_WEIGHT_FLOOR) -> Map:
+    """The map of folded sums.
 
     No voxel is divided by less than `weight_floor` times the mean weight of its shell.
     """
-    box, size = sums.box, PADDING * sums.box
+    box, size = sums.grid.box, PADDING * sums.grid.box
     kept = (np.arange(box) - box // 2) % size
-    floors = weight_floor * len(group) * _mean_shell_weights(sums.grid, box)
+    floors = weight_floor * len(group) * _mean_shell_weights(sums.voxels, box)
     floors = np.maximum(floors, np.finfo(np.float32).tiny).astype(np.float32)
-    divide = partial(_divide_plane, sums.grid, group.operators.astype(np.float32), floors)
+    divide = partial(_divide_plane, sums.voxels, group.operators.astype(np.float32), floors)
     columns = np.empty((box, size, box + 1), np.complex64)  # [y, kz, kx]
 
     def transform_planes(piece: slice) -> None:
@@ -53,7 +65,7 @@ def invert(sums: FourierSums, group: PointGroup, weight_floor: float = RELION_WE
 
     parallel_map(transform_planes, pieces(size, PLANES_PER_TASK))
     parallel_map(transform_columns, pieces(box, PLANES_PER_TASK))
-    return _mask_and_sharpen(density)
+    return Map(_mask_and_sharpen(density), sums.grid.pixel_size_angstrom)
 
 
 def interpolation_falloff(distance_voxels: Array, box: int) -> Array:
@@ -112,11 +124,24 @@ def _interpolate(grid: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Lanes, Lane
             across = (fz if dz else 1 - fz) * (fy if dy else 1 - fy)
             for dx in range(2):
                 share = across * (fx if dx else 1 - fx)
-                voxel = gather(grid, cell, ((dz * grid.shape[1] + dy) * grid.shape[2] + dx) * CHANNELS)
+                voxel = gather(
+                    grid, cell, ((dz * grid.shape[1] + dy) * grid.shape[2] + dx) * CHANNELS
+                )
                 real += share * voxel[0]
                 imaginary += share * voxel[1]
                 weight += share * voxel[2]
     return real, imaginary * sign, weight
+
+
+@kernel
+def sample_sums(grid: Array, points: Array) -> Array:
+    """Interpolate folded sums at padded frequencies (3, 16·n): real, imaginary and weight."""
+    out = np.empty_like(points)
+    for first in range(0, points.shape[1], WIDTH):
+        x, y, z = load(points, (0, first)), load(points, (1, first)), load(points, (2, first))
+        for channel, values in enumerate(_interpolate(grid, x, y, z)):
+            store(out, (channel, first), values)
+    return out
 
 
 @kernel
@@ -148,4 +173,6 @@ def _divide_plane(grid: Array, operators: Array, floors: Array, z: int, out: Arr
         for i in range(last + 1):
             shell = min(int(math.sqrt(i * i + y * y + z * z) / PADDING), len(floors) - 1)
             scale = 1 / max(row[i, 2] + mates[2, i], floors[shell])
-            out[y, i] = complex((row[i, 0] + mates[0, i]) * scale, (row[i, 1] + mates[1, i]) * scale)
+            out[y, i] = complex(
+                (row[i, 0] + mates[0, i]) * scale, (row[i, 1] + mates[1, i]) * scale
+            )

@@ -24,7 +24,9 @@ def automatic_mask(density: Map) -> Map:
     level = np.median(solvent)
     noise = 1.48 * np.median(np.abs(solvent - level))
     peak = np.quantile(blurred, 0.9995) - level
-    dense = (blurred - level >= np.clip(NOISE * noise, THRESHOLD * peak, 0.5 * peak)) & (radius < 0.5)
+    dense = (blurred - level >= np.clip(NOISE * noise, THRESHOLD * peak, 0.5 * peak)) & (
+        radius < 0.5
+    )
     labels, _ = ndimage.label(dense)
     sizes = np.bincount(labels[dense], minlength=1)
     molecule = dense & (sizes >= 0.02 * sizes.max())[labels]  # specks of noise go
@@ -32,4 +34,6 @@ def automatic_mask(density: Map) -> Map:
         molecule = radius < 0.4
     distance = ndimage.distance_transform_edt(~molecule, sampling=pixel).astype(np.float32)
     mask = soft_edge(distance, max(MARGIN_ANGSTROM, pixel), max(EDGE_ANGSTROM, 3 * pixel))
-    return Map(Map(mask, pixel).resampled(density.grid).density.clip(0, 1), density.pixel_size_angstrom)
+    return Map(
+        Map(mask, pixel).resampled(density.grid).density.clip(0, 1), density.pixel_size_angstrom
+    )

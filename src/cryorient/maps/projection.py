@@ -6,13 +6,28 @@ import numpy as np
 from scipy import fft
 
 from cryorient.arrays import Array
-from cryorient.compute.lanes import WIDTH, Lanes, floor, gather, if_greater, inline, kernel, load, store
+from cryorient.compute.lanes import (
+    WIDTH,
+    Lanes,
+    floor,
+    gather,
+    if_greater,
+    inline,
+    kernel,
+    load,
+    store,
+)
 from cryorient.compute.threads import thread_count
 from cryorient.maps.backprojection import PADDING
 from cryorient.maps.inversion import interpolation_falloff
 from cryorient.maps.volume import Map
 
 Complex = tuple[Lanes, Lanes]
+
+
+def transform_bytes(box: int) -> int:
+    """The most memory that `padded_transform` takes."""
+    return 100 * box**3
 
 
 def padded_transform(density: Map, radius: float = math.inf) -> Array:

@@ -35,7 +35,9 @@ class Map:
     def filtered(self, gain_by_shell: Array) -> "Map":
         """Scale the transform by a gain, given at radii 0, 1, 2, ... and zero beyond the last."""
         box = len(self.density)
-        fine_gain = np.interp(np.arange(8 * box) / 8, np.arange(len(gain_by_shell)), gain_by_shell, right=0)
+        fine_gain = np.interp(
+            np.arange(8 * box) / 8, np.arange(len(gain_by_shell)), gain_by_shell, right=0
+        )
         gain = fine_gain.astype(np.float32)[(8 * fourier_radii(box) + 0.5).astype(np.int32)]
         transform = fft.rfftn(self.density, workers=thread_count())
         density = fft.irfftn(transform * gain, self.density.shape, workers=thread_count())
@@ -50,15 +52,35 @@ class Map:
         write_volume(path, self.density, self.pixel_size_angstrom)
 
 
-def read_map(path: PathArg, pixel_size_angstrom: float | None = None, *, fallback_angstrom: float | None = None) -> Map:
+def read_map(
+    path: PathArg,
+    pixel_size_angstrom: float | None = None,
+    *,
+    fallback_angstrom: float | None = None,
+) -> Map:
     """Read an MRC map. The pixel size is the one given, else the header's, else the fallback."""
     density, in_header = read_volume(Path(path))
-    size = pixel_size_angstrom if pixel_size_angstrom is not None else in_header or fallback_angstrom
+    size = (
+        pixel_size_angstrom if pixel_size_angstrom is not None else in_header or fallback_angstrom
+    )
     if size is None:
         raise InputError(f"{path}: its header has no pixel size; supply --pixel-size")
     if not np.isfinite(density).all():
         raise InputError(f"{path}: holds NaN or infinite values")
     return Map(density, Grid(len(density), size).pixel_size_angstrom)
+
+
+def read_mask(path: PathArg, grid: Grid, same_box_suffices: bool = False) -> Map:
+    """Read a mask for maps on a grid. With the same field of view, its pixels may differ."""
+    mask = read_map(path, fallback_angstrom=1.0)
+    unknown = same_box_suffices or mask.pixel_size_angstrom == 1  # many programs write 1 Å for none
+    same_view = abs(mask.grid.side_angstrom / grid.side_angstrom - 1) < 0.02
+    if not (same_view or (unknown and mask.grid.box == grid.box)):
+        raise InputError(f"{path}: is a mask of {mask.grid}, which does not fit maps of {grid}")
+    low, high = mask.density.min(), mask.density.max()
+    if low < -0.1 or not 0.1 < high < 1.1:
+        raise InputError(f"{path}: is not a mask: it runs from {low:.3g} to {high:.3g}, not 0 to 1")
+    return Map(mask.density, grid.with_box(mask.grid.box).pixel_size_angstrom).resampled(grid)
 
 
 def fourier_radii(box: int) -> Array:

@@ -71,7 +71,9 @@ def write_cryosparc(path: Path, metadata: Metadata) -> None:
         raise InputError(f"{metadata.path}: has no uid, so its poses cannot be written as .cs")
     fields = {name: records[name] for name in records.dtype.names or ()}
     new = {name: metadata.numbers(label) for name, label in _COPIED.items() if label in metadata}
-    new = {name: values for name, values in new.items() if name not in fields or "cryorient" in name}
+    new = {
+        name: values for name, values in new.items() if name not in fields or "cryorient" in name
+    }
     if labels.ANGLES[0] in metadata:
         angles, origins = (
             np.stack([metadata.numbers(label, 0) for label in group], axis=1)

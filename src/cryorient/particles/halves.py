@@ -38,6 +38,8 @@ def split_halves(metadata: Metadata, stack_index: Array, number: Array, seed: in
         middles[order] = np.cumsum(sizes[order]) - sizes[order] / 2
         half = (middles > len(unit) / 2).astype(int)[unit]
         if 0.3 < half.mean() < 0.7:
-            log.info("%s: has no two half sets; split by %s with seed %d", metadata.path, kind, seed)
+            log.info(
+                "%s: has no two half sets; split by %s with seed %d", metadata.path, kind, seed
+            )
             return half
     raise InputError(f"{metadata.path}: has too few particles to split into two halves")

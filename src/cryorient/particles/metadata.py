@@ -24,6 +24,7 @@ MICROSCOPE = {
     "rlnSphericalAberration": "--cs",
     "rlnAmplitudeContrast": "--amplitude-contrast",
 }
+TYPICAL_MICROSCOPE = dict(zip(MICROSCOPE, (300.0, 2.7, 0.1), strict=True))
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def read_images(header: Header, indices: Array) -> Array:
     with header.path.open("rb") as file:
         for first, run in zip(indices[[0, *breaks]], np.split(images, breaks), strict=True):
             file.seek(header.offset + int(first) * header.section_bytes)
-            if file.readinto(run.view(np.uint8)) != run.nbytes:
+            if file.readinto(run.view(np.uint8).data) != run.nbytes:
                 raise InputError(f"{header.path}: became shorter while it was being read")
     return images.astype(np.float32, copy=False)
 

@@ -45,7 +45,9 @@ def read_ctf(metadata: Metadata) -> Ctf | None:
     voltage, cs, amplitude = map(metadata.finite_numbers, MICROSCOPE)
     metadata.require("rlnVoltage", voltage, (voltage >= 10) & (voltage <= 5000), "10 to 5000 kV")
     metadata.require("rlnSphericalAberration", cs, np.abs(cs) <= 100, "in mm, at most 100")
-    metadata.require("rlnAmplitudeContrast", amplitude, (amplitude >= 0) & (amplitude <= 1), "0 to 1")
+    metadata.require(
+        "rlnAmplitudeContrast", amplitude, (amplitude >= 0) & (amplitude <= 1), "0 to 1"
+    )
     u = metadata.numbers("rlnDefocusU")
     v = metadata.numbers("rlnDefocusV") if "rlnDefocusV" in metadata else u
     angle = metadata.numbers("rlnDefocusAngle", 0 if np.array_equal(u, v, equal_nan=True) else None)
@@ -65,9 +67,16 @@ def read_ctf(metadata: Metadata) -> Ctf | None:
 def read_optics_groups(metadata: Metadata, root: Path) -> tuple[list[OpticsGroup], Array]:
     """The distinct groups, and each particle's index among them. MTF paths start at `root`."""
     defaults = {
-        **{"rlnMagMat00": 1, "rlnMagMat01": 0, "rlnMagMat10": 0, "rlnMagMat11": 1},
-        **{"rlnBeamTiltX": 0, "rlnBeamTiltY": 0, "rlnVoltage": 300, "rlnSphericalAberration": 0},
-        **{"rlnCtfDataArePhaseFlipped": 0, "rlnCtfDataAreCtfPremultiplied": 0},
+        "rlnMagMat00": 1,
+        "rlnMagMat01": 0,
+        "rlnMagMat10": 0,
+        "rlnMagMat11": 1,
+        "rlnBeamTiltX": 0,
+        "rlnBeamTiltY": 0,
+        "rlnVoltage": 300,
+        "rlnSphericalAberration": 0,
+        "rlnCtfDataArePhaseFlipped": 0,
+        "rlnCtfDataAreCtfPremultiplied": 0,
     }
     columns = {label: metadata.finite_numbers(label, value) for label, value in defaults.items()}
     for label in list(defaults)[:4]:

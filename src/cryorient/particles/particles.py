@@ -129,7 +129,9 @@ class Particles:
         """Rotations, origins (zero if the table has none) and `rlnParticleFigureOfMerit`."""
         rotations = rotations_from_euler(self.angles_degrees())
         confidence = self.weights(labels.CONFIDENCE)
-        return Poses(rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom)
+        return Poses(
+            rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom
+        )
 
     def angles_degrees(self, count: int = 3) -> Array:
         """(n, count) the first of rot, tilt and psi."""
@@ -172,8 +174,12 @@ class Particles:
         if poses.confidence is not None:
             columns[labels.CONFIDENCE] = poses.confidence
         if poses.aligned_resolution_angstrom is not None:
-            columns[labels.ALIGNED_RESOLUTION] = np.full(len(self), poses.aligned_resolution_angstrom)
-        return replace(self, metadata=replace(self.metadata, rows=with_columns(self.table, columns)))
+            columns[labels.ALIGNED_RESOLUTION] = np.full(
+                len(self), poses.aligned_resolution_angstrom
+            )
+        return replace(
+            self, metadata=replace(self.metadata, rows=with_columns(self.table, columns))
+        )
 
     # Optics
 
@@ -214,12 +220,15 @@ class Particles:
         boxes = boxes[self.names.stack_index]
         stated = self.metadata.numbers("rlnImageSize", 0)
         if len(wrong := np.flatnonzero((stated != 0) & (stated != boxes))):
+            row = wrong[0]
             raise InputError(
-                f"{self.path}: rlnImageSize is {stated[wrong[0]]:g} but {self.names.name(wrong[0])} "
-                f"has {boxes[wrong[0]]} px, so the pixel size cannot be trusted; correct both"
+                f"{self.path}: rlnImageSize is {stated[row]:g} but {self.names.name(row)} "
+                f"has {boxes[row]} px, so the pixel size cannot be trusted; correct both"
             )
         first, index = distinct_rows([self.pixel_sizes_angstrom, boxes], len(self))
-        return [Grid(int(boxes[row]), float(self.pixel_sizes_angstrom[row])) for row in first], index
+        return [
+            Grid(int(boxes[row]), float(self.pixel_sizes_angstrom[row])) for row in first
+        ], index
 
     @cached_property
     def grid(self) -> Grid:
@@ -280,7 +289,10 @@ class Particles:
     def _read_stored(self, rows: Array, grid: Grid) -> tuple[Array, Array]:
         grids, grid_index = self.grids
         source = self.names.stack_index[rows] * len(grids) + grid_index[rows]
-        images, usable = np.empty((len(rows), grid.box, grid.box), np.float32), np.empty(len(rows), bool)
+        images, usable = (
+            np.empty((len(rows), grid.box, grid.box), np.float32),
+            np.empty(len(rows), bool),
+        )
         for key in np.unique(source):
             chosen = source == key
             stack, own_grid = divmod(key, len(grids))
@@ -305,7 +317,9 @@ class Particles:
         if path.suffix.lower() not in (".star", ".cs"):
             raise InputError(f"{path}: the name of a particle file must end in .star or .cs")
         if path.suffix.lower() == ".cs" and self.metadata.cryosparc is None:
-            raise InputError(f"{path}: only particles that came from .cs have the uid that it needs")
+            raise InputError(
+                f"{path}: only particles that came from .cs have the uid that it needs"
+            )
 
     def write(self, path: Path, suffix: str = ".star") -> None:
         """Write straight to a path, in the format of `suffix`. `save` is the safe way."""
@@ -330,6 +344,6 @@ class Particles:
             "rlnImageDimensionality": [2] * len(numbers),
         }
         if "rlnDefocusU" not in metadata:  # RELION wants these even where no CTF will use them
-            needed |= zip(labels.MICROSCOPE, np.outer([300, 2.7, 0.1], np.ones(len(numbers))), strict=True)
+            needed |= {k: [value] * len(numbers) for k, value in labels.TYPICAL_MICROSCOPE.items()}
         missing = {k: v for k, v in needed.items() if k not in metadata.optics.column_names}
         return replace(metadata, optics=with_columns(metadata.optics, missing))

@@ -18,6 +18,7 @@ from cryorient.particles.particles import Particles
 from cryorient.particles.relion import form_optics_groups, read_relion
 from cryorient.particles.star import with_columns
 
+Contrast = Literal["auto", "bright", "dark"]
 _SIGNS = {"auto": None, "bright": 1, "dark": -1}
 
 
@@ -29,7 +30,7 @@ def read_particles(
     voltage_kv: float | None = None,
     cs_mm: float | None = None,
     amplitude_contrast: float | None = None,
-    contrast: Literal["auto", "bright", "dark"] = "auto",
+    contrast: Contrast = "auto",
     passthrough: PathArg | None = None,
 ) -> Particles:
     """Read a RELION `.star`, a cryoSPARC `.cs`, or a bare MRC stack.

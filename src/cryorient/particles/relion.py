@@ -115,7 +115,9 @@ def _link_optics(path: Path, rows: pa.Table, optics: pa.Table) -> tuple[pa.Table
     if len(linked) == 2:
         return rows, optics
     if len(optics) > 1:
-        raise InputError(f"{path}: has {len(optics)} optics groups but no rlnOpticsGroup to join on")
+        raise InputError(
+            f"{path}: has {len(optics)} optics groups but no rlnOpticsGroup to join on"
+        )
     number = linked[0]["rlnOpticsGroup"][0] if linked else 1
     rows, optics = (
         table

@@ -78,7 +78,9 @@ def _likely_roots(metadata: Metadata) -> list[Path]:
 def _checked_header(path: Path, highest_number: int, must_hold_one: bool) -> Header:
     header = read_stack_header(path)
     if highest_number > header.count:
-        raise InputError(f"{path}: holds {header.count:,} images, but image {highest_number:,} is named")
+        raise InputError(
+            f"{path}: holds {header.count:,} images, but image {highest_number:,} is named"
+        )
     if must_hold_one and header.count > 1:
         raise InputError(f"{path}: holds {header.count:,} images, but is named with no number@")
     return header

@@ -51,21 +51,29 @@ def adapt(model: LikelihoodModel, particles: Particles) -> tuple[Search, OriginP
             search = Search(model, own, particles)
 
     origins = pilot.origins_angstrom[found["confidence"] > SURE]
-    outside = trained.distances_angstrom(origins) > trained.range_angstrom + model.grid.pixel_size_angstrom
+    outside = (
+        trained.distances_angstrom(origins)
+        > trained.range_angstrom + model.grid.pixel_size_angstrom
+    )
     if outside.sum() <= CLEAR_SHARE_OUTSIDE * len(rows):
         return search, trained
     prior = OriginPrior.fit(origins, model.grid) if len(rows) >= FEWEST_FOR_STATISTICS else wide
-    log.info("The particles are further off centre than in training: searching %.0f Å", prior.range_angstrom)
+    log.info(
+        "The particles are further off centre than in training: searching %.0f Å",
+        prior.range_angstrom,
+    )
     return search, prior
 
 
-def _with_own_spectrum(model: LikelihoodModel, particles: Particles, rows: Array) -> ImageStatistics:
+def _with_own_spectrum(
+    model: LikelihoodModel, particles: Particles, rows: Array
+) -> ImageStatistics:
     trained = model.statistics
     if len(rows) < FEWEST_FOR_STATISTICS:
         return trained
-    reader = NormalisingReader(particles, model.grid, trained.power, np.count_nonzero(model.fsc))
+    reader = NormalisingReader(particles, model.grid, trained.power, model.band)
     ratio = mean_power(reader, rows) / trained.power
-    if np.sqrt(np.mean(np.log(ratio[3 : np.count_nonzero(model.fsc)]) ** 2)) < np.log(CLEAR_FACTOR) / 2:
+    if np.sqrt(np.mean(np.log(ratio[3 : model.band]) ** 2)) < np.log(CLEAR_FACTOR) / 2:
         return trained
     log.info("The noise spectrum differs from that of training: using these particles' own")
     return replace(trained, power=trained.power * ratio, noise=trained.noise * ratio)

@@ -12,7 +12,12 @@ from cryorient.compute.threads import pieces
 from cryorient.geometry import psi_angles, rotations_from_views
 from cryorient.imaging.disc import FourierDisc
 from cryorient.particles.spectra import WEIGHT
-from cryorient.poses.likelihood.coarse_kernels import LOWEST, distinct_peaks, score_cells, shift_spectra
+from cryorient.poses.likelihood.coarse_kernels import (
+    LOWEST,
+    distinct_peaks,
+    score_cells,
+    shift_spectra,
+)
 from cryorient.poses.likelihood.fine import Candidates
 from cryorient.poses.likelihood.plan import GridPlan
 from cryorient.poses.likelihood.templates import compress_templates
@@ -51,8 +56,14 @@ class CoarseGrid:
     """
 
     def __init__(
-        self, transform: Array, plan: GridPlan, disc: FourierDisc, views: Array, psi_count: int,
-        view_density: Array, contrast: float,
+        self,
+        transform: Array,
+        plan: GridPlan,
+        disc: FourierDisc,
+        views: Array,
+        psi_count: int,
+        view_density: Array,
+        contrast: float,
     ) -> None:
         self.plan = plan
         padded = np.resize(views, (WIDTH * math.ceil(len(views) / WIDTH), 3))
@@ -76,7 +87,9 @@ class CoarseGrid:
         split = templates.even_basis.shape[1]
         coefficients = np.empty((len(images), 2 * templates.starts[-1]), np.float32)
         for rows in pieces(len(images), ROWS_PER_PRODUCT):
-            real, imaginary = shift_spectra(spectra, self._frequencies, images[rows], all_shifts[rows])
+            real, imaginary = shift_spectra(
+                spectra, self._frequencies, images[rows], all_shifts[rows]
+            )
             np.matmul(real, templates.even_basis, out=coefficients[rows, :split])
             np.matmul(imaginary, templates.odd_basis, out=coefficients[rows, split:])
         coefficients *= self._contrast
@@ -89,7 +102,9 @@ class CoarseGrid:
     def score(self, image: Prepared) -> tuple[Array, Array, Array]:
         """Each cell's best score over the shifts, that shift's number, and each shift's best."""
         templates = self._templates
-        return score_cells(*image, templates.coefficients, templates.starts, self._even_orders, self._waves)
+        return score_cells(
+            *image, templates.coefficients, templates.starts, self._even_orders, self._waves
+        )
 
     def promising_shifts(self, image: Prepared) -> Array:
         """(shifts,) which shifts have some cell that is near the best."""

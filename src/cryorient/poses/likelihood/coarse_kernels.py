@@ -5,7 +5,17 @@ import math
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.lanes import WIDTH, Lanes, if_greater, inline, kernel, load, rotate_phase, spread, store
+from cryorient.compute.lanes import (
+    WIDTH,
+    Lanes,
+    if_greater,
+    inline,
+    kernel,
+    load,
+    rotate_phase,
+    spread,
+    store,
+)
 from cryorient.particles.spectra import IMAGINARY, REAL
 
 LOWEST = np.float32(-1e30)
@@ -58,15 +68,27 @@ def _series(terms: Array, waves: Array, psi: int, first: int, last: int) -> tupl
 
 @inline
 def _record(
-    best: Array, numbers: Array, block: int, side: int, psi: int, sums: Quad, offset: Lanes, number: Lanes
+    best: Array,
+    numbers: Array,
+    block: int,
+    side: int,
+    psi: int,
+    sums: Quad,
+    offset: Lanes,
+    number: Lanes,
 ) -> Lanes:
-    """From the even and odd sums at ψ, update the cells ψ, π − ψ, π + ψ and −ψ. Returns their best."""
+    """The even and odd sums at ψ give the cells ψ, π − ψ, π + ψ and −ψ. Returns their best."""
     even_cos, even_sin, odd_cos, odd_sin = sums
     half = best.shape[2] // 2
     even_forward, even_back = even_cos + offset - even_sin, even_cos + offset + even_sin
     odd_forward, odd_back = odd_cos - odd_sin, odd_cos + odd_sin
     angles = (psi, half - 1 - psi, half + psi, 2 * half - 1 - psi)
-    scores = (even_forward + odd_forward, even_back - odd_back, even_forward - odd_forward, even_back + odd_back)
+    scores = (
+        even_forward + odd_forward,
+        even_back - odd_back,
+        even_forward - odd_forward,
+        even_back + odd_back,
+    )
     for i in range(4):
         cell = (block, side, angles[i])
         old = load(best, cell)
@@ -77,9 +99,15 @@ def _record(
 
 @kernel
 def score_cells(
-    image: Array, offsets: Array, shifts: Array, templates: Array, starts: Array, even_orders: int, waves: Array
+    image: Array,
+    offsets: Array,
+    shifts: Array,
+    templates: Array,
+    starts: Array,
+    even_orders: int,
+    waves: Array,
 ) -> tuple[Array, Array, Array]:
-    """Each cell's best score over the shifts, that shift's number, and each shift's best (shifts, 16)."""
+    """Each cell's best score over the shifts, that shift's number, and each shift's best."""
     quarter, orders = waves.shape[:2]
     best = np.full((len(templates), 2, 4 * quarter, WIDTH), LOWEST)
     numbers = np.zeros_like(best)
@@ -92,7 +120,12 @@ def score_cells(
                 for q in range(np.uint64(starts[m]), np.uint64(starts[m + 1])):
                     real, imaginary = load(templates, (block, q, 0)), load(templates, (block, q, 1))
                     u, v = image[shift, q, 0], image[shift, q, 1]
-                    rr, ii, ri, ir = rr + real * u, ii + imaginary * v, ri + real * v, ir + imaginary * u
+                    rr, ii, ri, ir = (
+                        rr + real * u,
+                        ii + imaginary * v,
+                        ri + real * v,
+                        ir + imaginary * u,
+                    )
                 store(terms, (m, 0), rr - ii)
                 store(terms, (m, 1), ri + ir)
                 store(terms, (m, 2), rr + ii)
@@ -103,16 +136,26 @@ def score_cells(
             for psi in range(0, quarter, 2):
                 a, b = _series(terms, waves, psi, 0, even_orders)
                 c, d = _series(terms, waves, psi, even_orders, orders)
-                top = _maximum(top, _record(best, numbers, block, 0, psi, a[:2] + c[:2], direct, number))
-                top = _maximum(top, _record(best, numbers, block, 1, psi, a[2:] + c[2:], opposite, number))
-                top = _maximum(top, _record(best, numbers, block, 0, psi + 1, b[:2] + d[:2], direct, number))
-                top = _maximum(top, _record(best, numbers, block, 1, psi + 1, b[2:] + d[2:], opposite, number))
+                top = _maximum(
+                    top, _record(best, numbers, block, 0, psi, a[:2] + c[:2], direct, number)
+                )
+                top = _maximum(
+                    top, _record(best, numbers, block, 1, psi, a[2:] + c[2:], opposite, number)
+                )
+                top = _maximum(
+                    top, _record(best, numbers, block, 0, psi + 1, b[:2] + d[:2], direct, number)
+                )
+                top = _maximum(
+                    top, _record(best, numbers, block, 1, psi + 1, b[2:] + d[2:], opposite, number)
+                )
             store(by_shift, (shift,), top)
     return best, numbers, by_shift
 
 
 @kernel
-def distinct_peaks(cells: Array, view_rotations: Array, psi: Array, apart_radians: float, out: Array) -> Array:
+def distinct_peaks(
+    cells: Array, view_rotations: Array, psi: Array, apart_radians: float, out: Array
+) -> Array:
     """Of cell numbers, best first, those not near a better one. Their rotations fill `out`."""
     closest = 1 + 2 * math.cos(apart_radians)
     peaks, count = np.empty(len(out), np.int64), 0
@@ -123,7 +166,11 @@ def distinct_peaks(cells: Array, view_rotations: Array, psi: Array, apart_radian
         cos, sin = math.cos(psi[angle]), math.sin(psi[angle])
         for row in range(3):
             x, y, z = view_rotations[block, side, lane, row]
-            out[count, row, 0], out[count, row, 1], out[count, row, 2] = x * cos + y * sin, y * cos - x * sin, z
+            out[count, row, 0], out[count, row, 1], out[count, row, 2] = (
+                x * cos + y * sin,
+                y * cos - x * sin,
+                z,
+            )
         for other in range(count):
             trace = 0.0
             for i, j in np.ndindex(3, 3):

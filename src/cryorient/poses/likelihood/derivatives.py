@@ -30,8 +30,16 @@ def _along(gradient: tuple[Complex, ...], x: Lanes, y: Lanes, z: Lanes) -> Compl
 
 @kernel
 def linearise(
-    transform: Array, spectrum: Array, frequencies: Array, tiles: int, magnification: Array,
-    rotation: Array, origin: Array, contrast: float, gradient: Array, hessian: Array,
+    transform: Array,
+    spectrum: Array,
+    frequencies: Array,
+    tiles: int,
+    magnification: Array,
+    rotation: Array,
+    origin: Array,
+    contrast: float,
+    gradient: Array,
+    hessian: Array,
 ) -> tuple[float, float]:
     """Return X and N over the first tiles of a noise-weighted spectrum.
 
@@ -43,14 +51,27 @@ def linearise(
     for tile in range(tiles):
         u, v = load(frequencies, (tile, 0)), load(frequencies, (tile, 1))
         kx, ky = u * m[0, 0] + v * m[0, 1], u * m[1, 0] + v * m[1, 1]
-        x, y, z = kx * r[0, 0] + ky * r[0, 1], kx * r[1, 0] + ky * r[1, 1], kx * r[2, 0] + ky * r[2, 1]
+        x, y, z = (
+            kx * r[0, 0] + ky * r[0, 1],
+            kx * r[1, 0] + ky * r[1, 1],
+            kx * r[2, 0] + ky * r[2, 1],
+        )
         sample = interpolate(transform, x, y, z)
         value, slope = sample[0], sample[1:]
         # The value changes as ky·normal, −kx·normal, around, u·i·value and v·i·value.
         normal = _along(slope, r[0, 2], r[1, 2], r[2, 2])
-        around = _along(slope, kx * r[0, 1] - ky * r[0, 0], kx * r[1, 1] - ky * r[1, 0], kx * r[2, 1] - ky * r[2, 0])
+        around = _along(
+            slope,
+            kx * r[0, 1] - ky * r[0, 0],
+            kx * r[1, 1] - ky * r[1, 0],
+            kx * r[2, 1] - ky * r[2, 0],
+        )
         moved = (0 - value[1], value[0])
-        data = rotate_phase(load(spectrum, (tile, REAL)), load(spectrum, (tile, IMAGINARY)), u * -origin[0] - v * origin[1])
+        data = rotate_phase(
+            load(spectrum, (tile, REAL)),
+            load(spectrum, (tile, IMAGINARY)),
+            u * -origin[0] - v * origin[1],
+        )
         weight = load(spectrum, (tile, WEIGHT))
         expected = _times(value, weight * contrast)
         residual = (data[0] - expected[0], data[1] - expected[1])
@@ -58,8 +79,16 @@ def linearise(
         by_normal, by_move = _dot(residual, normal), _dot(residual, moved)
         g0, g1, g2 = g0 + ky * by_normal, g1 - kx * by_normal, g2 + _dot(residual, around)
         g3, g4 = g3 + u * by_move, g4 + v * by_move
-        nn, an, aa = weight * _dot(normal, normal), weight * _dot(around, normal), weight * _dot(around, around)
-        mn, ma, mm = weight * _dot(moved, normal), weight * _dot(moved, around), weight * _dot(value, value)
+        nn, an, aa = (
+            weight * _dot(normal, normal),
+            weight * _dot(around, normal),
+            weight * _dot(around, around),
+        )
+        mn, ma, mm = (
+            weight * _dot(moved, normal),
+            weight * _dot(moved, around),
+            weight * _dot(value, value),
+        )
         norm += mm
         h00, h10, h11 = h00 + ky * nn * ky, h10 - ky * nn * kx, h11 + kx * nn * kx
         h20, h21, h22 = h20 + ky * an, h21 - kx * an, h22 + aa
@@ -68,8 +97,21 @@ def linearise(
         h43, h44 = h43 + u * mm * v, h44 + v * mm * v
     slopes = (total(g0), total(g1), total(g2), total(g3), total(g4))
     curvatures = (
-        total(h00), total(h10), total(h11), total(h20), total(h21), total(h22), total(h30), total(h31),
-        total(h32), total(h33), total(h40), total(h41), total(h42), total(h43), total(h44),
+        total(h00),
+        total(h10),
+        total(h11),
+        total(h20),
+        total(h21),
+        total(h22),
+        total(h30),
+        total(h31),
+        total(h32),
+        total(h33),
+        total(h40),
+        total(h41),
+        total(h42),
+        total(h43),
+        total(h44),
     )
     units = (1.0, 1.0, 1.0, 2 * np.pi, 2 * np.pi)
     for i in range(5):

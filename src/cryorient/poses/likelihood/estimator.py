@@ -13,6 +13,7 @@ from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group, so3_grid
 from cryorient.maps.fsc import FscCurve
+from cryorient.maps.projection import transform_bytes
 from cryorient.particles import Particles
 from cryorient.poses.estimator import StoredEstimator
 from cryorient.poses.likelihood.adaptation import adapt
@@ -20,7 +21,6 @@ from cryorient.poses.likelihood.model import LikelihoodModel
 from cryorient.poses.likelihood.plan import THOROUGH
 from cryorient.poses.likelihood.search import IMAGES_PER_TASK
 from cryorient.poses.likelihood.training import fit_model
-
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class LikelihoodEstimator(StoredEstimator):
     method: ClassVar[str] = "likelihood"
     model_: LikelihoodModel
 
-    def __init__(self, symmetry: str | PointGroup = "C1", *, box: int | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, symmetry: str | PointGroup = "C1", *, box: int | None = None, seed: int = 0
+    ) -> None:
         self.symmetry, self.box, self.seed = symmetry, box, seed
 
     def fit(self, particles: Particles) -> Self:
@@ -82,9 +84,13 @@ class LikelihoodEstimator(StoredEstimator):
             raise InputError(f"the grid order must be at least 2, not {order}")
         rotations = so3_grid(order, "C1" if expand_symmetry else self.model_.symmetry)
         views, psi_count = rotations.shape[:2]
-        self._require_memory(4 * len(particles) * views * psi_count, particles, "pass fewer particles at a time")
+        self._require_memory(
+            4 * len(particles) * views * psi_count, particles, "pass fewer particles at a time"
+        )
         search, prior = adapt(self.model_, particles)
-        grid = search.coarse_grid(search.profile.plan_grid(THOROUGH, 2**order), rotations[:, 0, :, 2], psi_count)
+        grid = search.coarse_grid(
+            search.profile.plan_grid(THOROUGH, 2**order), rotations[:, 0, :, 2], psi_count
+        )
         probabilities = np.zeros((len(particles), views * psi_count), np.float32)
 
         def fill(piece: slice) -> None:
@@ -103,14 +109,16 @@ class LikelihoodEstimator(StoredEstimator):
         search.reader.report_unusable("given the prior distribution")
         return PoseDistribution(rotations.reshape(-1, 3, 3), probabilities)
 
-    def summary(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         model = self.model_
         return {
             "method": self.method,
             "symmetry": model.symmetry.name,
             "box": model.grid.box,
             "pixel_size_angstrom": model.grid.pixel_size_angstrom,
-            "reference_resolution_angstrom": FscCurve(model.fsc, model.grid).resolution_angstrom(0.143),
+            "reference_resolution_angstrom": FscCurve(model.fsc, model.grid).resolution_angstrom(
+                0.143
+            ),
             "origin_range_angstrom": model.origins.range_angstrom,
         }
 
@@ -125,5 +133,8 @@ class LikelihoodEstimator(StoredEstimator):
         return estimator
 
     def _require_memory(self, result_bytes: int, particles: Particles, remedy: str) -> None:
-        transform_bytes = 100 * self.model_.grid.box**3
-        require_memory(transform_bytes + result_bytes, f"{particles.path}: the search", remedy)
+        require_memory(
+            transform_bytes(self.model_.grid.box) + result_bytes,
+            f"{particles.path}: the search",
+            remedy,
+        )

@@ -37,7 +37,9 @@ class Candidates(NamedTuple):
     def empty(cls, n: int, most: int) -> "Candidates":
         rotations = np.tile(np.eye(3), (n, most, 1, 1))
         zeros = np.zeros((n, most))
-        return cls(rotations, np.zeros((n, most, 2)), zeros, zeros + DROPPED, zeros + DROPPED, zeros + 1)
+        return cls(
+            rotations, np.zeros((n, most, 2)), zeros, zeros + DROPPED, zeros + DROPPED, zeros + 1
+        )
 
 
 class Priors(NamedTuple):
@@ -72,8 +74,15 @@ class Stage(NamedTuple):
 
 @kernel
 def refine(
-    transform: Array, spectra: Array, frequencies: Array, magnifications: Array, operators: Array,
-    priors: Priors, stage: Stage, candidates: Candidates, contrasts: Array,
+    transform: Array,
+    spectra: Array,
+    frequencies: Array,
+    magnifications: Array,
+    operators: Array,
+    priors: Priors,
+    stage: Stage,
+    candidates: Candidates,
+    contrasts: Array,
 ) -> None:
     """Run one stage on noise-weighted spectra. Changes `candidates` and `contrasts` (n, most)."""
     step, hessian = np.empty(5), np.zeros((5, 5))
@@ -84,8 +93,16 @@ def refine(
             previous, length = DROPPED, 1.0
             for _ in range(stage.steps):
                 match, norm = linearise(
-                    transform, spectra[image], frequencies, stage.tiles, magnifications[image],
-                    rotation, origin, contrasts[image, c], step, hessian,
+                    transform,
+                    spectra[image],
+                    frequencies,
+                    stage.tiles,
+                    magnifications[image],
+                    rotation,
+                    origin,
+                    contrasts[image, c],
+                    step,
+                    hessian,
                 )
                 contrasts[image, c], score = _add_priors(priors, match, norm, origin, step, hessian)
                 signal = max(signal, contrasts[image, c] ** 2 * norm)
@@ -109,7 +126,9 @@ def _add_priors(
 ) -> tuple[float, float]:
     """Add the priors' derivatives. Returns the best contrast, and the log posterior with it."""
     mean, precision = priors.contrast_mean, priors.contrast_precision
-    contrast = max((2 * match + precision * mean) / (2 * norm + precision), SMALLEST_CONTRAST * mean)
+    contrast = max(
+        (2 * match + precision * mean) / (2 * norm + precision), SMALLEST_CONTRAST * mean
+    )
     dx, dy = origin[0] - priors.origin_x, origin[1] - priors.origin_y
     gradient[3] -= priors.origin_precision * dx
     gradient[4] -= priors.origin_precision * dy
@@ -191,6 +210,10 @@ def _overlap(first: Array, second: Array, operators: Array) -> float:
         trace = 0.0
         for i in range(3):
             for j in range(3):
-                trace += operators[s, i, j] * (first[j, 0] * second[i, 0] + first[j, 1] * second[i, 1] + first[j, 2] * second[i, 2])
+                trace += operators[s, i, j] * (
+                    first[j, 0] * second[i, 0]
+                    + first[j, 1] * second[i, 1]
+                    + first[j, 2] * second[i, 2]
+                )
         best = max(best, trace)
     return best

@@ -6,7 +6,7 @@ contrast factor a near 1.
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,10 @@ from cryorient.geometry import PointGroup, point_group
 from cryorient.imaging import Grid
 from cryorient.maps.volume import Map
 from cryorient.poses.likelihood.origin_prior import OriginPrior
+
+FEWEST_SHELLS = 4
+_MAPS = ("reference", "half_map_1", "half_map_2", "mask")
+_SPECTRA = ("power", "noise", "ctf_power")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ class LikelihoodModel:
     def grid(self) -> Grid:
         return self.reference.grid
 
+    @property
+    def band(self) -> int:
+        """The radius, in cycles a box, within which the reference holds signal."""
+        return int(np.count_nonzero(self.fsc))
+
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Settings for JSON, and arrays."""
         maps = zip(_MAPS, (self.reference, *self.half_maps, self.mask), strict=True)
@@ -76,8 +85,10 @@ class LikelihoodModel:
         return settings, arrays
 
     @classmethod
-    def from_stored(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> "LikelihoodModel":
-        """The reverse of `to_stored`. Raises KeyError, TypeError or ValueError if they are damaged."""
+    def from_stored(
+        cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]
+    ) -> "LikelihoodModel":
+        """The reverse of `to_stored`. Damage raises KeyError, TypeError or ValueError."""
         grid = Grid(len(arrays["reference"]), float(settings["pixel_size_angstrom"]))
         views = 12 * max(math.isqrt(len(arrays["view_density"]) // 12), 1) ** 2
         shapes: dict[str, tuple[int, ...]] = {"view_density": (views,)}
@@ -90,10 +101,16 @@ class LikelihoodModel:
         origins = OriginPrior(*(float(settings["origins"][f.name]) for f in fields(OriginPrior)))
         positive = [*contrast, origins.sd_angstrom, origins.range_angstrom]
         positive += [arrays[name].min() for name in (*_SPECTRA, "view_density")]
+        if (
+            not np.isfinite(astuple(origins)).all()
+            or np.count_nonzero(arrays["fsc"]) < FEWEST_SHELLS
+        ):
+            raise ValueError("the origins are not finite, or the reference is empty")
         if not all(0 < value < math.inf for value in positive):
             raise ValueError("a variance or density is not positive")
         reference, first, second, mask = (
-            Map(arrays[name].astype(np.float32, copy=False), grid.pixel_size_angstrom) for name in _MAPS
+            Map(arrays[name].astype(np.float32, copy=False), grid.pixel_size_angstrom)
+            for name in _MAPS
         )
         return cls(
             point_group(settings["symmetry"]),
@@ -105,7 +122,3 @@ class LikelihoodModel:
             origins,
             arrays["view_density"],
         )
-
-
-_MAPS = ("reference", "half_map_1", "half_map_2", "mask")
-_SPECTRA = ("power", "noise", "ctf_power")

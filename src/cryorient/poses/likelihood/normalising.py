@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from cryorient.arrays import Array
 from cryorient.compute.lanes import kernel, load, spread, store, total
 from cryorient.imaging import Grid
@@ -14,7 +12,9 @@ from cryorient.particles.spectra import IMAGINARY, REAL, WEIGHT, SpectrumReader
 class NormalisingReader(SpectrumReader):
     """Reads spectra, each scaled so that on average |F|² equals `power` (shells,)."""
 
-    def __init__(self, particles: Particles, grid: Grid, power: Array, radius: float = math.inf) -> None:
+    def __init__(
+        self, particles: Particles, grid: Grid, power: Array, radius: float = math.inf
+    ) -> None:
         super().__init__(particles, grid, radius)
         self._whitening = 1 / self.disc.spread_shells(power)
 

@@ -28,7 +28,9 @@ class OriginPrior:
         x, y = np.median(origins_angstrom, axis=0).tolist()
         distances = np.linalg.norm(origins_angstrom - (x, y), axis=1)
         reach = float(np.quantile(distances, RANGE_QUANTILE))
-        sd = max(math.sqrt(np.mean(np.minimum(distances, reach) ** 2) / 2), grid.pixel_size_angstrom / 2)
+        sd = max(
+            math.sqrt(np.mean(np.minimum(distances, reach) ** 2) / 2), grid.pixel_size_angstrom / 2
+        )
         return cls(x, y, sd, max(reach, 3 * sd))
 
     def distances_angstrom(self, origins_angstrom: Array) -> Array:

@@ -87,7 +87,9 @@ class SignalProfile:
     limit: float
 
     @classmethod
-    def measure(cls, transform: Array, statistics: ImageStatistics, limit: float) -> "SignalProfile":
+    def measure(
+        cls, transform: Array, statistics: ImageStatistics, limit: float
+    ) -> "SignalProfile":
         """From a reference's padded transform."""
         radii = np.arange(math.ceil(limit) + 1.0)[: len(statistics.noise)]
         views = healpix_views(3)
@@ -109,7 +111,10 @@ class SignalProfile:
     def plan_grid(self, effort: Effort, nside: int | None = None) -> GridPlan:
         """The band and steps for some effort. `nside` fixes the angular step."""
         wanted = min(effort.ample_signal, effort.signal_share * self.signal.sum())
-        radius = min(max(self._radius_holding(self.signal, wanted), effort.smallest_radius), self.final_radius)
+        radius = min(
+            max(self._radius_holding(self.signal, wanted), effort.smallest_radius),
+            self.final_radius,
+        )
         radii = np.arange(len(self.signal))
         signal = self.signal * (radii < radius)
         if nside is None:
@@ -135,12 +140,16 @@ def _angle_step(nside: int) -> float:
 def ring_harmonics(transform: Array, rotations: Array, radii: Array, angles: int) -> Array:
     """(n, rings, angles // 2 + 1) Fourier series around rings of the slices' Hartley transform.
 
-    The Hartley transform Re V + Im V is real, so orders m ≥ 0 suffice. `angles` is a multiple of 32.
+    The Hartley transform Re V + Im V is real, so orders m ≥ 0 suffice. 32 divides `angles`.
     """
     theta = 2 * np.pi * np.arange(angles // 2) / angles
     points = radii[:, None, None] * np.array([np.cos(theta), np.sin(theta)])
-    frequencies = points.reshape(len(radii), 2, -1, WIDTH).transpose(0, 2, 1, 3).reshape(-1, 2, WIDTH)
-    values = slices(transform, rotations[:, :, :2], frequencies).reshape(len(rotations), len(radii), -1)
+    frequencies = (
+        points.reshape(len(radii), 2, -1, WIDTH).transpose(0, 2, 1, 3).reshape(-1, 2, WIDTH)
+    )
+    values = slices(transform, rotations[:, :, :2], frequencies).reshape(
+        len(rotations), len(radii), -1
+    )
     hartley = np.concatenate([values.real + values.imag, values.real - values.imag], axis=2)
     return np.fft.rfft(hartley, norm="forward")
 

@@ -22,7 +22,13 @@ CONVINCING_CONFIDENCE = 0.85
 
 # The origin is in fractions of the box, and the score is the log posterior density at the peak.
 ALIGNMENT = np.dtype(
-    [("rotation", float, (3, 3)), ("origin", float, 2), ("confidence", float), ("score", float), ("doubtful", bool)]
+    [
+        ("rotation", float, (3, 3)),
+        ("origin", float, 2),
+        ("confidence", float),
+        ("score", float),
+        ("doubtful", bool),
+    ]
 )
 
 
@@ -43,30 +49,39 @@ def summarise(candidates: Candidates, group: PointGroup, angle_step: float) -> A
     neighbours = (traces.max(axis=3) > in_basin) * mass[:, None]
     centre = (neighbours.sum(axis=2) + 1e-3 * mass).argmax(axis=1)
     weights = neighbours[image, centre] / neighbours[image, centre].sum(axis=1, keepdims=True)
-    nearest = mates[image[:, None], np.arange(scores.shape[1]), traces[image, centre].argmax(axis=2)]
+    nearest = mates[
+        image[:, None], np.arange(scores.shape[1]), traces[image, centre].argmax(axis=2)
+    ]
     left, _, right = np.linalg.svd(np.einsum("np,npij->nij", weights, nearest))
     mean = left @ right
 
     distances = np.arccos(np.clip((np.einsum("nij,npij->np", mean, nearest) - 1) / 2, -1, 1))
     variances = np.maximum(TEMPERATURE * candidates.variances[peaks], math.radians(0.2) ** 2)
-    near = special.chndtr(math.radians(CONFIDENCE_DEGREES) ** 2 / variances, 3, distances**2 / variances)
+    near = special.chndtr(
+        math.radians(CONFIDENCE_DEGREES) ** 2 / variances, 3, distances**2 / variances
+    )
     # A coarse cell is wider than a peak along each of five parameters, and so holds more mass.
     wider = np.maximum(angle_step**2 / (2 * np.pi * candidates.variances[peaks][:, :1]), 1) ** 2.5
-    elsewhere = _traces(candidates.rotations, group.operators @ mean[:, None, None]).max(axis=(2, 3)) < in_basin
+    elsewhere = (
+        _traces(candidates.rotations, group.operators @ mean[:, None, None]).max(axis=(2, 3))
+        < in_basin
+    )
     rivals = np.where(elsewhere & (candidates.scores == DROPPED), candidates.coarse_scores, DROPPED)
     rival_mass = wider * np.exp(np.minimum(rivals - scores[:, :1], 0))
 
     found = np.empty(len(image), ALIGNMENT)
     found["rotation"], found["score"] = mean, scores[:, 0]
     found["origin"] = np.einsum("np,npi->ni", weights, candidates.origins[peaks])
-    found["confidence"] = ((mass * near).sum(axis=1) / (mass.sum(axis=1) + rival_mass.sum(axis=1))).clip(0, 1)
+    found["confidence"] = (
+        (mass * near).sum(axis=1) / (mass.sum(axis=1) + rival_mass.sum(axis=1))
+    ).clip(0, 1)
     gain = scores[:, 0] - special.logsumexp(candidates.coarse_scores, axis=1)
     found["doubtful"] = (gain < CONVINCING_GAIN) | (found["confidence"] < CONVINCING_CONFIDENCE)
     return found
 
 
 def _traces(rotations: Array, mates: Array) -> Array:
-    """tr(R·Mᵀ) for rotations (n, a, 3, 3) and mates (n, b, operators, 3, 3): (n, a, b, operators)."""
+    """tr(R·Mᵀ) of rotations (n, a, 3, 3) with mates (n, b, g, 3, 3): (n, a, b, g)."""
     n, count = rotations.shape[:2]
     products = rotations.reshape(n, count, 9) @ mates.reshape(n, -1, 9).transpose(0, 2, 1)
     return products.reshape(n, count, *mates.shape[1:3])

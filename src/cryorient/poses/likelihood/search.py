@@ -17,7 +17,14 @@ from cryorient.poses.likelihood.fine import Priors, Stage, refine
 from cryorient.poses.likelihood.model import ImageStatistics, LikelihoodModel
 from cryorient.poses.likelihood.normalising import NormalisingReader
 from cryorient.poses.likelihood.origin_prior import OriginPrior
-from cryorient.poses.likelihood.plan import QUICK, SCOUTING, THOROUGH, Effort, GridPlan, SignalProfile
+from cryorient.poses.likelihood.plan import (
+    QUICK,
+    SCOUTING,
+    THOROUGH,
+    Effort,
+    GridPlan,
+    SignalProfile,
+)
 from cryorient.poses.likelihood.posterior import ALIGNMENT, summarise
 
 IMAGES_PER_TASK = 32
@@ -44,13 +51,17 @@ class Pass:
 class Search:
     """A model made ready for one data set."""
 
-    def __init__(self, model: LikelihoodModel, statistics: ImageStatistics, particles: Particles) -> None:
+    def __init__(
+        self, model: LikelihoodModel, statistics: ImageStatistics, particles: Particles
+    ) -> None:
         self.model, self.statistics = model, statistics
         recorded = model.grid.side_angstrom / (2 * particles.grid.pixel_size_angstrom)
-        limit = min(np.count_nonzero(model.fsc), model.grid.box / 2, recorded)
+        limit = min(model.band, model.grid.box / 2, recorded)
         self.transform = padded_transform(model.reference, limit)
         self.profile = SignalProfile.measure(self.transform, statistics, limit)
-        self.reader = NormalisingReader(particles, model.grid, statistics.power, self.profile.final_radius)
+        self.reader = NormalisingReader(
+            particles, model.grid, statistics.power, self.profile.final_radius
+        )
         self._precision = 1 / self.reader.disc.spread_shells(statistics.noise)[:, None]
         self.scout = self._search_grid(SCOUTING)
 
@@ -64,7 +75,13 @@ class Search:
         """For those that the quick pass leaves in doubt."""
         return self._pass(THOROUGH, WIDE_CANDIDATES, WIDE_FUNNEL)
 
-    def align(self, rows: Array, prior: OriginPrior, how: Pass, advance: Callable[[int], None] | None = None) -> Array:
+    def align(
+        self,
+        rows: Array,
+        prior: OriginPrior,
+        how: Pass,
+        advance: Callable[[int], None] | None = None,
+    ) -> Array:
         """(n,) ALIGNMENT records. Unusable particles get no turn, no shift and zero confidence."""
         found = np.zeros(len(rows), ALIGNMENT)
         found["rotation"] = np.eye(3)
@@ -78,12 +95,19 @@ class Search:
             if advance:
                 advance(len(usable))
 
-        parallel_map(align_piece, pieces(len(rows), min(IMAGES_PER_TASK, len(rows) // (4 * thread_count()))))
+        parallel_map(
+            align_piece, pieces(len(rows), min(IMAGES_PER_TASK, len(rows) // (4 * thread_count())))
+        )
         return found
 
     def as_poses(self, found: Array) -> Poses:
         side = self.model.grid.side_angstrom
-        return Poses(found["rotation"].copy(), found["origin"] * side, found["confidence"].copy(), side / self.profile.final_radius)
+        return Poses(
+            found["rotation"].copy(),
+            found["origin"] * side,
+            found["confidence"].copy(),
+            side / self.profile.final_radius,
+        )
 
     def read(self, rows: Array) -> Array:
         """Spectra divided by the noise variance."""
@@ -93,7 +117,9 @@ class Search:
 
     def coarse_grid(self, plan: GridPlan, views: Array, psi_count: int) -> CoarseGrid:
         density, contrast = self.model.view_density, self.statistics.contrast_mean
-        return CoarseGrid(self.transform, plan, self.reader.disc, views, psi_count, density, contrast)
+        return CoarseGrid(
+            self.transform, plan, self.reader.disc, views, psi_count, density, contrast
+        )
 
     def trial_shifts(self, spectra: Array, prior: OriginPrior, plan: GridPlan) -> list[Array]:
         """The shifts worth trying for each image. Where there are many, a rough search picks."""
@@ -110,12 +136,19 @@ class Search:
         return [shifts[near[:, self.scout.promising_shifts(image)].any(axis=1)] for image in images]
 
     def _align(self, rows: Array, spectra: Array, prior: OriginPrior, how: Pass) -> Array:
-        side, statistics, group = self.model.grid.side_angstrom, self.statistics, self.model.symmetry
+        side, statistics, group = (
+            self.model.grid.side_angstrom,
+            self.statistics,
+            self.model.symmetry,
+        )
         shifts = self.trial_shifts(spectra, prior, how.grid.plan)
         candidates = how.grid.candidates(spectra, shifts, how.candidates)
         priors = Priors(
-            statistics.contrast_mean, statistics.contrast_sd**-2,
-            prior.x_angstrom / side, prior.y_angstrom / side, (side / prior.sd_angstrom) ** 2,
+            statistics.contrast_mean,
+            statistics.contrast_sd**-2,
+            prior.x_angstrom / side,
+            prior.y_angstrom / side,
+            (side / prior.sd_angstrom) ** 2,
         )
         contrasts = np.full(candidates.scores.shape, statistics.contrast_mean)
         magnifications = self.reader.magnifications[self.reader.group_index[rows]]
@@ -126,11 +159,17 @@ class Search:
 
     def _pass(self, effort: Effort, candidates: int, funnel: Funnel) -> Pass:
         grid, disc = self._search_grid(effort), self.reader.disc
-        first, last, same = grid.plan.radius, self.profile.final_radius, SAME_PEAK * grid.plan.angle_step
+        first, last, same = (
+            grid.plan.radius,
+            self.profile.final_radius,
+            SAME_PEAK * grid.plan.angle_step,
+        )
         stages = []
         for way, steps, survivors, margin in funnel:
             tiles = len(disc) if way == 1 else disc.tiles_within(first * (last / first) ** way)
-            stages.append(Stage(tiles, steps, TOLERANCE, survivors, float(margin), MARGIN_SHARE, same))
+            stages.append(
+                Stage(tiles, steps, TOLERANCE, survivors, float(margin), MARGIN_SHARE, same)
+            )
         return Pass(grid, candidates, stages)
 
     def _search_grid(self, effort: Effort) -> CoarseGrid:
@@ -138,7 +177,9 @@ class Search:
         plan = self.profile.plan_grid(effort)
         views, operators = healpix_views(plan.nside), self.model.symmetry.operators
         margin = BOUNDARY_MARGIN * plan.angle_step
-        while not (inside := asymmetric_unit(views, np.concatenate([operators, -operators]), margin)).any():
+        while not (
+            inside := asymmetric_unit(views, np.concatenate([operators, -operators]), margin)
+        ).any():
             margin *= 2
         psi_count = 8 * math.ceil(0.75 * plan.nside - 0.3)
         return self.coarse_grid(plan, views[inside], psi_count)

@@ -26,7 +26,7 @@ def mean_power(reader: SpectrumReader, rows: Array) -> Array:
         energy = spectra[:, :, REAL] ** 2 + spectra[:, :, IMAGINARY] ** 2
         return np.array([energy.sum(axis=0), spectra[:, :, WEIGHT].sum(axis=0)], float)
 
-    energy, weight = sum(parallel_map(sums, pieces(len(rows), IMAGES_PER_TASK)), np.zeros(1))
+    energy, weight = np.sum(parallel_map(sums, pieces(len(rows), IMAGES_PER_TASK)), axis=0)
     return _shell_ratio(reader.disc, energy, weight)
 
 
@@ -68,7 +68,9 @@ def image_statistics(
     mean = float(np.average(contrast, weights=norm))
     # Each estimate of the contrast has a variance of about 1 / (2·norm) from noise alone.
     variance = np.average((contrast - mean) ** 2, weights=norm) - 0.5 / norm.mean()
-    noise = np.maximum(_shell_ratio(disc, np.sum(residuals, 0), weight), SMALLEST_NOISE_SHARE * power)
+    noise = np.maximum(
+        _shell_ratio(disc, np.sum(residuals, 0), weight), SMALLEST_NOISE_SHARE * power
+    )
     return ImageStatistics(
         power=power,
         noise=noise,

@@ -48,7 +48,9 @@ class Templates:
     ring_power: Array
 
 
-def compress_templates(transform: Array, views: Array, plan: GridPlan, disc: FourierDisc) -> Templates:
+def compress_templates(
+    transform: Array, views: Array, plan: GridPlan, disc: FourierDisc
+) -> Templates:
     """Templates of unit vectors (16·blocks, 3), for the disc's tiles within the plan's radius."""
     tiles = disc.tiles_within(plan.radius)
     x, y = disc.flat[:, : tiles * WIDTH]
@@ -62,10 +64,14 @@ def compress_templates(transform: Array, views: Array, plan: GridPlan, disc: Fou
     importance = np.sqrt(np.interp(radii, shells, plan.precision) * ring_of_sample.sum(axis=0))
 
     rotations, angles = rotations_from_views(views), angles_for(radii[-1])
-    harmonics = np.concatenate(parallel_map(
-        lambda piece: ring_harmonics(transform, rotations[piece], radii, angles) * taper[:, None],
-        pieces(len(views), VIEWS_PER_TASK),
-    ))
+    harmonics = np.concatenate(
+        parallel_map(
+            lambda piece: (
+                ring_harmonics(transform, rotations[piece], radii, angles) * taper[:, None]
+            ),
+            pieces(len(views), VIEWS_PER_TASK),
+        )
+    )
     copies = np.where(np.arange(harmonics.shape[2]), 2, 1)  # order −m repeats order m
     ring_power = (np.abs(harmonics) ** 2 @ copies.astype(np.float32)).T
 

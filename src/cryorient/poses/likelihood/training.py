@@ -12,21 +12,22 @@ from cryorient.maps.projection import padded_transform
 from cryorient.maps.reconstruction import Target, backproject
 from cryorient.maps.volume import Map
 from cryorient.particles import Particles
-from cryorient.poses.likelihood.model import LikelihoodModel
+from cryorient.poses.likelihood.model import FEWEST_SHELLS, LikelihoodModel
 from cryorient.poses.likelihood.normalising import NormalisingReader
 from cryorient.poses.likelihood.origin_prior import OriginPrior
 from cryorient.poses.likelihood.statistics import image_statistics, mean_power
 from cryorient.poses.likelihood.view_prior import fit_view_density
 
 FEWEST_PARTICLES = 20
-FEWEST_SHELLS = 4
 SAMPLE_SIZE = 1000
 # Far above RELION's floor: a voxel that few images reach should shrink, not fill with noise.
 WEIGHT_FLOOR = 0.2
 LOWEST_USEFUL_FSC = 0.05
 
 
-def fit_model(particles: Particles, group: PointGroup, box: int | None, seed: int) -> LikelihoodModel:
+def fit_model(
+    particles: Particles, group: PointGroup, box: int | None, seed: int
+) -> LikelihoodModel:
     poses = particles.poses
     if len(particles) < FEWEST_PARTICLES:
         raise InputError(f"{particles.path}: training needs at least {FEWEST_PARTICLES} particles")
@@ -36,8 +37,8 @@ def fit_model(particles: Particles, group: PointGroup, box: int | None, seed: in
     power = mean_power(NormalisingReader(particles, grid, np.ones(1)), sample[::2])
     reader = NormalisingReader(particles, grid, power)
 
-    sums = backproject(reader, [Target(poses, half == h) for h in (0, 1)])
-    first, second = (Map(invert(sums.pop(0), group, WEIGHT_FLOOR), grid.pixel_size_angstrom) for _ in range(2))
+    sums = backproject(reader, [Target(poses, half == h) for h in (0, 1)], group)
+    first, second = (invert(sums.pop(0), group, WEIGHT_FLOOR) for _ in range(2))
     mask = automatic_mask(Map(first.density + second.density, grid.pixel_size_angstrom))
     curve = compare_maps(first, second, mask).fsc
     end = curve.crossing(LOWEST_USEFUL_FSC) or grid.box
@@ -47,7 +48,9 @@ def fit_model(particles: Particles, group: PointGroup, box: int | None, seed: in
     held_out = []
     for h, other in enumerate((second, first)):
         rows = sample[half[sample] == h]
-        held_out.append((rows, poses[rows], padded_transform(filter_half_map(other, mask, fsc), end)))
+        held_out.append(
+            (rows, poses[rows], padded_transform(filter_half_map(other, mask, fsc), end))
+        )
     statistics = image_statistics(reader, power, held_out)
     if not statistics.contrast_mean > 0 or np.count_nonzero(fsc > 0.5) < FEWEST_SHELLS:
         raise InputError(

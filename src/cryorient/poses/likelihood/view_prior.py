@@ -22,11 +22,13 @@ def fit_view_density(views: Array, half: Array, group: PointGroup) -> Array:
     cells = healpix_views(NSIDE).astype(np.float32)
     step = math.ceil(len(views) / MOST_VIEWS)
     nearest = _nearest(views[::step], cells)
-    counts = np.array([np.bincount(nearest[half[::step] == h], minlength=len(cells)) for h in (0, 1)])
-    mates = sum(
-        np.array([np.bincount(moved, own, len(cells)) for own in counts])
-        for moved in (_nearest(cells @ operator, cells) for operator in group.operators)
-    ).astype(np.float32)
+    counts = np.array(
+        [np.bincount(nearest[half[::step] == h], minlength=len(cells)) for h in (0, 1)]
+    )
+    mates = np.zeros(counts.shape, np.float32)
+    for operator in group.operators:
+        moved = _nearest(cells @ operator, cells)
+        mates += [np.bincount(moved, own, len(cells)) for own in counts]
     cosines = cells @ cells.T
     best_score, best = 0.0, np.ones(len(cells))
     for width in KERNEL_WIDTHS_DEGREES:

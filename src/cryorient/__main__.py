@@ -1,0 +1,3 @@
+from cryorient.cli import main
+
+main()

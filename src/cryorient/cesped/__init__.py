@@ -1,0 +1,1 @@
+"""The CESPED benchmark: its entries, and its way of scoring predictions."""

@@ -1,0 +1,92 @@
+"""A CESPED entry: a folder with `particles_h.star` and `info_h.json` for halves 0 and 1."""
+
+import json
+import logging
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from cryorient.arrays import PathArg
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, point_group
+from cryorient.particles import Particles, read_particles
+from cryorient.particles.reading import Contrast
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Two halves with true poses, their point group, and the path of the mask if there is one."""
+
+    folder: Path
+    halves: tuple[Particles, Particles]
+    symmetry: PointGroup
+    mask_path: Path | None
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.halves[0].files, *self.halves[1].files, *filter(None, [self.mask_path])]
+
+    def to_dict(self) -> dict[str, object]:
+        counts = [len(half) for half in self.halves]
+        return {"particles": counts, "symmetry": self.symmetry.name, **asdict(self.halves[0].grid)}
+
+
+def read_entry(
+    folder: PathArg,
+    *,
+    symmetry: str | PointGroup | None = None,
+    mask: PathArg | None = None,
+    root: PathArg | None = None,
+    contrast: Contrast = "auto",
+) -> Entry:
+    """Open an entry. `symmetry` and `mask` replace its `info_h.json` and `mask.mrc`."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise InputError(f"{folder}: is not a folder with particles_0.star and particles_1.star")
+    first, second = (
+        read_particles(folder / f"particles_{h}.star", root=root, contrast=contrast) for h in (0, 1)
+    )
+    if symmetry is None:
+        declared = {_declared_symmetry(folder / f"info_{h}.json") for h in (0, 1)} - {None}
+        if len(declared) != 1:
+            raise InputError(
+                f"{folder}: info_0.json and info_1.json do not name one symmetry; pass --symmetry"
+            )
+        symmetry = declared.pop()
+    assert symmetry is not None
+    if contrast == "auto" and first.estimated_sign != second.estimated_sign:
+        sign = first.estimated_sign or second.estimated_sign  # one sign serves both halves
+        first, second = replace(first, stated_sign=sign), replace(second, stated_sign=sign)
+    if mask is None and (folder / "mask.mrc").exists():
+        mask = folder / "mask.mrc"
+    return Entry(
+        folder, (first, second), point_group(symmetry), None if mask is None else Path(mask)
+    )
+
+
+def as_entry(source: Entry | PathArg) -> Entry:
+    return source if isinstance(source, Entry) else read_entry(source)
+
+
+def symmetry_for(particles: Particles, stated: str | PointGroup | None) -> PointGroup:
+    """The stated group, else that of the entry which the particles are half of, else C1."""
+    if stated is not None:
+        return point_group(stated)
+    half = re.fullmatch(r"particles_([01])\.star", particles.path.name)
+    if half and (group := _declared_symmetry(particles.path.with_name(f"info_{half[1]}.json"))):
+        return group
+    log.warning("No --symmetry was given, so none (C1) is assumed")
+    return point_group("C1")
+
+
+def _declared_symmetry(path: Path) -> PointGroup | None:
+    if not path.is_file():
+        return None
+    try:
+        return point_group(json.loads(path.read_bytes())["symmetry"])
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f'{path}: expected JSON like {{"symmetry": "C1"}}') from error

@@ -1,0 +1,123 @@
+"""Noisy particle images of a map, with known poses."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from cryorient.arrays import Array
+from cryorient.compute.progress import progress
+from cryorient.compute.threads import parallel_map, pieces, thread_count
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, healpix_views, rotations_from_views
+from cryorient.imaging.disc import FourierDisc
+from cryorient.limits import MAX_PARTICLES
+from cryorient.maps.projection import padded_transform, slices
+from cryorient.maps.volume import Map
+from cryorient.particles import Particles
+from cryorient.particles import metadata as labels
+from cryorient.particles.metadata import Metadata
+from cryorient.particles.optics import read_ctf
+
+PARTICLES_PER_MICROGRAPH = 100
+DEFOCUS_RANGE_ANGSTROM = (8000, 22000)
+PIXELS_PER_TASK = 1 << 19
+IMAGES_FOR_SNR = 256
+
+
+@dataclass(frozen=True)
+class Microscope:
+    """How to image a map: `count` particles at var(signal) / var(noise) = `snr`."""
+
+    count: int
+    snr: float
+    shift_sd_angstrom: float
+    with_ctf: bool
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.count <= MAX_PARTICLES:
+            raise InputError(f"--particles must be from 1 to {MAX_PARTICLES:,}, not {self.count}")
+        if not 0 < self.snr < math.inf:
+            raise InputError(f"--snr must be positive, not {self.snr}")
+        if not 0 <= self.shift_sd_angstrom < math.inf:
+            raise InputError(f"--shift must be zero or more, not {self.shift_sd_angstrom}")
+
+    def draw_table(
+        self, density: Map, stack_name: str, half: int, rng: np.random.Generator
+    ) -> Metadata:
+        """Uniformly random poses, and a defocus for each micrograph."""
+        n = self.count
+        micrograph = np.arange(n) // PARTICLES_PER_MICROGRAPH
+        tilt = np.degrees(np.arccos(rng.uniform(-1, 1, n)))
+        rot, psi = rng.uniform(-180, 180, (2, n))
+        columns: dict[str, object] = {
+            "rlnImageName": [f"{number:06d}@{stack_name}" for number in range(1, n + 1)],
+            "rlnMicrographName": [f"micrograph_{half}_{number:05d}.mrc" for number in micrograph],
+            "rlnOpticsGroup": np.ones(n, int),
+            "rlnRandomSubset": np.full(n, half + 1),
+            "rlnMaxValueProbDistribution": np.ones(n),
+            **dict(zip(labels.ANGLES, (rot, tilt, psi), strict=True)),
+            **dict(zip(labels.ORIGINS, rng.normal(0, self.shift_sd_angstrom, (2, n)), strict=True)),
+        }
+        if self.with_ctf:
+            defocus = rng.uniform(*DEFOCUS_RANGE_ANGSTROM, n)[micrograph] + rng.normal(0, 150, n)
+            astigmatism, angle = rng.uniform((0, -90), (400, 90), (n, 2))[micrograph].T
+            columns["rlnDefocusU"], columns["rlnDefocusV"] = (
+                defocus + astigmatism,
+                defocus - astigmatism,
+            )
+            columns["rlnDefocusAngle"] = angle
+        optics = {
+            "rlnOpticsGroup": 1,
+            "rlnOpticsGroupName": "opticsGroup1",
+            **labels.TYPICAL_MICROSCOPE,
+            labels.PIXEL_SIZE: density.pixel_size_angstrom,
+            "rlnImageSize": density.grid.box,
+            "rlnImageDimensionality": 2,
+        }
+        return Metadata(Path(stack_name), pa.table(columns), pa.Table.from_pylist([optics]))
+
+    def images(self, density: Map, table: Metadata, rng: np.random.Generator) -> Iterator[Array]:
+        """Batches (n, box, box) for a table from `draw_table`, in white noise of variance 1."""
+        grid, poses, ctf = density.grid, Particles(table).poses, read_ctf(table)
+        transform, disc = padded_transform(density), FourierDisc.of(grid.box)
+
+        def project(piece: slice) -> Array:
+            values = slices(transform, poses.rotations[piece, :, :2], disc.frequencies)
+            values *= disc.shift_factors(poses.origins_angstrom[piece] / grid.side_angstrom)
+            values = values.reshape(len(values), -1)
+            if ctf is not None:
+                values *= ctf[piece].evaluate(disc.flat / grid.side_angstrom)
+            return disc.to_images(values)
+
+        size = PIXELS_PER_TASK // grid.box**2
+        first = parallel_map(project, pieces(min(self.count, IMAGES_FOR_SNR), size))
+        scale = math.sqrt(self.snr / np.concatenate(first).var())
+
+        def image(task: tuple[slice, np.random.Generator]) -> Array:
+            signal = project(task[0])
+            return scale * signal + task[1].standard_normal(signal.shape, np.float32)
+
+        tasks = pieces(self.count, size)
+        with progress("Simulating", self.count) as advance:
+            for group in pieces(len(tasks), 8 * thread_count()):
+                seeded = zip(tasks[group], rng.spawn(len(tasks[group])), strict=True)
+                for batch in parallel_map(image, seeded):
+                    advance(len(batch))
+                    yield batch
+
+
+def symmetry_correlation(density: Map, group: PointGroup) -> float:
+    """The lowest correlation of the map, less its radial mean, with a symmetry mate."""
+    radius = min(density.grid.box / 4, 16)
+    disc, transform = FourierDisc.of(density.grid.box, radius), padded_transform(density, radius)
+    planes = rotations_from_views(healpix_views(2))[:, :, :2]
+    mates = np.array(
+        [slices(transform, operator @ planes, disc.frequencies) for operator in group.operators]
+    )
+    mates = ((mates - mates.mean(axis=(0, 1))) * disc.counted * disc.radii).reshape(len(group), -1)
+    mates /= np.maximum(np.linalg.norm(mates, axis=1, keepdims=True), 1e-30)
+    return float((mates @ mates[0].conj()).real.min())

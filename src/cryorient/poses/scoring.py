@@ -1,0 +1,128 @@
+"""Angular and shift errors of predicted poses. No image is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.compute.threads import parallel_map, pieces
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, Poses, rotations_from_euler
+from cryorient.particles import Particles
+from cryorient.particles.metadata import CONFIDENCE
+
+PredictionType = Literal["S2", "SO3", "SO3xR2"]
+# What each type of prediction lacks, and so takes from the truth to make a map.
+BORROWED: dict[str, tuple[str, ...]] = {"S2": ("psi", "origins"), "SO3": ("origins",), "SO3xR2": ()}
+TRUE_CONFIDENCE = "rlnMaxValueProbDistribution"
+ROWS_PER_TASK = 8192
+
+
+def check_prediction_type(name: str) -> None:
+    if name not in BORROWED:
+        raise InputError(f"--type must be one of {', '.join(BORROWED)}, not {name!r}")
+
+
+@dataclass(frozen=True)
+class PoseErrors:
+    """The errors of n particles, in the order of the truth.
+
+    Attributes:
+        angle_degrees: (n,) to the nearest symmetry mate; between viewing directions for S2.
+        shift_angstrom: (n,) distances between origins, or None if the prediction has none.
+        weights: (n,) the truth's `rlnMaxValueProbDistribution`, or ones.
+    """
+
+    symmetry: PointGroup
+    prediction_type: str
+    angle_degrees: Array
+    shift_angstrom: Array | None
+    weights: Array
+
+    @classmethod
+    def pool(cls, parts: Sequence["PoseErrors"]) -> "PoseErrors":
+        shifts = [part.shift_angstrom for part in parts if part.shift_angstrom is not None]
+        return replace(
+            parts[0],
+            angle_degrees=np.concatenate([part.angle_degrees for part in parts]),
+            shift_angstrom=np.concatenate(shifts) if len(shifts) == len(parts) else None,
+            weights=np.concatenate([part.weights for part in parts]),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        angles, shifts = self.angle_degrees, self.shift_angstrom
+        weights = self.weights if self.weights.any() else None
+        return {
+            "particles": len(angles),
+            "symmetry": self.symmetry.name,
+            "prediction_type": self.prediction_type,
+            "mean_error_degrees": float(angles.mean()),
+            "weighted_mean_error_degrees": float(np.average(angles, weights=weights)),
+            "median_error_degrees": float(np.median(angles)),
+            "within_5_degrees": float((angles < 5).mean()),
+            "within_10_degrees": float((angles < 10).mean()),
+            "shift_rmse_angstrom": None if shifts is None else float(np.sqrt((shifts**2).mean())),
+            "median_shift_error_angstrom": None if shifts is None else float(np.median(shifts)),
+        }
+
+
+@dataclass(frozen=True)
+class MatchedPrediction:
+    """A prediction beside its truth. `rows` (n,) is each true particle's row in the prediction."""
+
+    predicted: Particles
+    truth: Particles
+    prediction_type: str
+    rows: Array
+
+    @classmethod
+    def of(
+        cls, predicted: Particles, truth: Particles, prediction_type: str
+    ) -> "MatchedPrediction":
+        check_prediction_type(prediction_type)
+        return cls(predicted, truth, prediction_type, predicted.rows_matching(truth))
+
+    def errors(self, group: PointGroup) -> PoseErrors:
+        predicted, true = self._angles_degrees()
+
+        def distances(piece: slice) -> Array:
+            first, second = (
+                rotations_from_euler(predicted[piece]),
+                rotations_from_euler(true[piece]),
+            )
+            if self.prediction_type == "S2":
+                return group.view_distance_degrees(first[:, :, 2], second[:, :, 2])
+            return group.rotation_distance_degrees(first, second)
+
+        angles = np.concatenate(parallel_map(distances, pieces(len(true), ROWS_PER_TASK)))
+        shifts = None
+        if self.predicted.has_origins:
+            offsets = self.predicted.origins_angstrom()[self.rows] - self.truth.origins_angstrom()
+            shifts = np.hypot(*offsets.T)
+        weights = self.truth.weights(TRUE_CONFIDENCE)
+        weights = np.ones(len(true)) if weights is None else weights
+        return PoseErrors(group, self.prediction_type, angles, shifts, weights)
+
+    def completed_poses(self) -> Poses:
+        """The predicted poses in the truth's order. What their type lacks is borrowed."""
+        origins = self.truth.origins_angstrom()
+        if "origins" not in BORROWED[self.prediction_type]:
+            if origins.any() and not self.predicted.has_origins:
+                raise InputError(
+                    f"{self.predicted.path}: has no origins; pass --type SO3 to borrow the true ones"
+                )
+            origins = self.predicted.origins_angstrom()[self.rows]
+        confidence = self.predicted.weights(CONFIDENCE)
+        return Poses(
+            rotations_from_euler(self._angles_degrees()[0]),
+            origins,
+            None if confidence is None else confidence[self.rows],
+            self.predicted.aligned_resolution_angstrom,
+        )
+
+    def _angles_degrees(self) -> tuple[Array, Array]:
+        true = self.truth.angles_degrees()
+        count = 2 if "psi" in BORROWED[self.prediction_type] else 3
+        return np.hstack([self.predicted.angles_degrees(count)[self.rows], true[:, count:]]), true

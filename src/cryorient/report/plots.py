@@ -1,0 +1,138 @@
+"""Figures. They use no pyplot, so they need no display and leave no global state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from cryorient.arrays import Array
+from cryorient.geometry import PointGroup
+from cryorient.maps.fsc import THRESHOLDS, FscCurve
+from cryorient.maps.volume import Map
+
+WIDTH_INCHES = 10
+BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#555555"
+MOST_VIEWS = 500_000
+
+
+def _pair(height_inches: float, gap: float = 0.22) -> tuple[Figure, Any]:
+    """Two panels side by side. Fixed margins spare a layout pass, which doubles the time."""
+    figure = Figure(figsize=(WIDTH_INCHES, height_inches))
+    margins = {
+        "left": 0.075,
+        "right": 0.97,
+        "bottom": 0.55 / height_inches,
+        "top": 1 - 0.35 / height_inches,
+    }
+    panels = figure.subplots(1, 2, gridspec_kw={**margins, "wspace": gap})
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def error_histogram(errors_degrees: Array) -> Figure:
+    figure, (close, whole) = _pair(3.0)
+    for panel, limit, title in (
+        (close, 10, "The first 10°"),
+        (whole, 180, "All errors, on a log scale"),
+    ):
+        counts, edges = np.histogram(errors_degrees, 50 if panel is close else 60, (0, limit))
+        panel.stairs(counts, edges, fill=True, color=BLUE)
+        panel.set(xlim=(0, limit), xlabel="Angular error (°)", ylabel="Particles", title=title)
+    whole.set(yscale="log", ylim=(0.7, 2 * max(len(errors_degrees), 5)), xticks=range(0, 181, 30))
+    whole.minorticks_off()
+    return figure
+
+
+def error_by_view(views: Array, errors_degrees: Array, group: PointGroup) -> Figure:
+    """Counts and mean errors in cells of equal area. A particle counts at each symmetry mate."""
+    step = max(len(views) * len(group) // MOST_VIEWS, 1)
+    x, y, z = (group.operators @ views[::step].T).transpose(1, 0, 2).reshape(3, -1)
+    rows = int(np.clip(np.sqrt(len(z) / 50), 4, 18))
+    cells = (z.clip(-1, 1), np.degrees(np.arctan2(y, x)), (rows, 2 * rows), ((-1, 1), (-180, 180)))
+    counts = np.histogram2d(*cells)[0]
+    sums = np.histogram2d(*cells, weights=np.tile(errors_degrees[::step], len(group)))[0]
+    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+    figure, panels = _pair(3.0, gap=0.2)
+    layers = (
+        ("Particles, relative to uniform", counts / counts.mean(), "viridis"),
+        ("Mean error (°)", means, "YlOrRd"),
+    )
+    tilts = [180, 120, 90, 60, 0]
+    for panel, (title, values, colours) in zip(panels, layers, strict=True):
+        image = panel.imshow(
+            values,
+            colours,
+            origin="lower",
+            extent=(-180, 180, -1, 1),
+            aspect="auto",
+            vmin=0,
+            interpolation="nearest",
+        )
+        panel.set(title=title, xlabel="rot (°)", ylabel="tilt (°)", xticks=range(-180, 181, 90))
+        panel.set_yticks(np.cos(np.radians(tilts)), map(str, tilts))
+        figure.colorbar(image, ax=panel, fraction=0.06, pad=0.03)
+    return figure
+
+
+def fsc_curves(
+    panels: Mapping[str, Mapping[str, FscCurve]], aligned_angstrom: float | None
+) -> Figure:
+    """Two titled panels of named curves. The band that poses were aligned in is shaded."""
+    figure, axes = _pair(3.6)
+    for panel, (title, curves) in zip(axes, panels.items(), strict=True):
+        for colour, (name, curve) in zip((GREY, ORANGE, BLUE), curves.items(), strict=False):
+            panel.plot(curve.frequencies[1:], curve.values[1:], color=colour, label=name)
+        for threshold in THRESHOLDS.values():
+            panel.axhline(threshold, color=GREY, linewidth=0.6, linestyle=":")
+        if aligned_angstrom:
+            panel.axvspan(
+                0, 1 / aligned_angstrom, color="#f2f2f2", zorder=0, label="Used in alignment"
+            )
+        ticks = np.linspace(0, curve.frequencies[-1], 7)[1:]
+        panel.set_xticks(ticks, [f"{1 / tick:.3g}" for tick in ticks])
+        panel.set(
+            title=title,
+            xlabel="Resolution (Å)",
+            ylabel="FSC",
+            xlim=(0, ticks[-1]),
+            ylim=(-0.1, 1.03),
+        )
+    axes[0].legend(loc="lower left", fontsize=9, framealpha=0.9)
+    return figure
+
+
+def map_slices(maps: Mapping[str, Map]) -> Figure:
+    """A row of three central slices for each named map, on the grey scale of the first."""
+    figure = Figure(figsize=(WIDTH_INCHES, 3.15 * len(maps) + 0.3))
+    margins = {
+        "left": 0.04,
+        "right": 0.99,
+        "bottom": 0.01,
+        "top": 0.95,
+        "wspace": 0.02,
+        "hspace": 0.02,
+    }
+    rows = figure.subplots(len(maps), 3, gridspec_kw=margins, squeeze=False)
+    grid = next(iter(maps.values())).grid
+    sections = [
+        [shown.density.take(grid.box // 2, axis) for axis in range(3)] for shown in maps.values()
+    ]
+    low, high = np.quantile(sections[0], (0.005, 0.999))
+    for name, panels, own in zip(maps, rows, sections, strict=True):
+        for panel, section in zip(panels, own, strict=True):
+            panel.imshow(
+                section, "gray", vmin=low, vmax=high, origin="lower", interpolation="nearest"
+            )
+            panel.set(xticks=[], yticks=[])
+        panels[0].set_ylabel(name, fontsize=12)
+    for panel, title in zip(rows[0], ("xy", "xz", "yz"), strict=True):
+        panel.set_title(title)
+    bar_angstrom = float(f"{grid.side_angstrom / 4:.1g}")
+    start, corner = 0.05 * grid.box, rows[-1, 0]
+    corner.plot(
+        [start, start + bar_angstrom / grid.pixel_size_angstrom], [start] * 2, "w", linewidth=3
+    )
+    corner.text(start, 1.5 * start, f"{bar_angstrom:g} Å", color="w")
+    return figure

@@ -1,0 +1,27 @@
+"""`demo`."""
+
+from pathlib import Path
+
+from cryorient.arrays import PathArg
+from cryorient.cesped.evaluation import Evaluation
+from cryorient.compute.outputs import check_targets, files_in
+from cryorient.workflows.evaluation import BENCHMARK_FILES, benchmark
+from cryorient.workflows.simulation import simulate
+
+
+def demo(
+    output: PathArg, *, seed: int = 0, threads: int | None = None, overwrite: bool = False
+) -> Evaluation:
+    """Simulate a made-up C3 molecule in `output/entry`, and run the benchmark on it."""
+    check_targets(files_in(output, BENCHMARK_FILES), overwrite)
+    entry = simulate(
+        None,
+        Path(output) / "entry",
+        symmetry="C3",
+        box=80,
+        snr=0.03,
+        seed=seed,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    return benchmark(entry, output, seed=seed, threads=threads, overwrite=overwrite)

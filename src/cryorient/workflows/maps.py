@@ -1,0 +1,92 @@
+"""`reconstruct` and `fsc`."""
+
+from pathlib import Path
+
+from cryorient.arrays import PathArg
+from cryorient.cesped.entry import symmetry_for
+from cryorient.compute.outputs import staged, write_json
+from cryorient.compute.threads import use_threads
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup
+from cryorient.maps.fsc import MapComparison, compare_maps
+from cryorient.maps.reconstruction import Reconstruction, reconstruct_map
+from cryorient.maps.volume import Map, read_map, read_mask
+from cryorient.particles import Particles
+from cryorient.particles.reading import as_particles
+
+FSC_FILE_VERSION = 1
+
+
+def reconstruct(
+    particles: Particles | PathArg,
+    output: PathArg | None = None,
+    *,
+    symmetry: str | PointGroup | None = None,
+    halves: bool = False,
+    confidence_weights: bool = False,
+    box: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> Reconstruction:
+    """The map of particles with poses, as `relion_reconstruct --ctf --pad 2` makes it in RELION 4.
+
+    Args:
+        symmetry: by default that of the CESPED entry which the particles are half of, or C1.
+        halves: also make half maps and their FSC. Beside MAP.mrc they are written as
+            MAP_half1.mrc, MAP_half2.mrc and MAP_fsc.json.
+        confidence_weights: weight each particle by its `rlnParticleFigureOfMerit`.
+        box: resample the images to this many pixels.
+        seed: for the split into half sets, where the table has none.
+    """
+    targets = []
+    if output:
+        path = Path(output)
+        if path.suffix.lower() not in (".mrc", ".map"):
+            raise InputError(f"{path}: the name of a map must end in .mrc or .map")
+        endings = (f"_half1{path.suffix}", f"_half2{path.suffix}", "_fsc.json") if halves else ()
+        targets = [*(path.with_name(path.stem + ending) for ending in endings), path]
+    with use_threads(threads):
+        particles = as_particles(particles)
+        group = symmetry_for(particles, symmetry)
+        with staged(targets, overwrite=overwrite, inputs=particles.files) as drafts:
+            result = reconstruct_map(
+                particles,
+                group,
+                halves=halves,
+                confidence_weights=confidence_weights,
+                box=box,
+                seed=seed,
+            )
+            if drafts and result.half_maps:
+                result.half_maps[0].write(drafts[0])
+                result.half_maps[1].write(drafts[1])
+                write_json(drafts[2], {"format_version": FSC_FILE_VERSION, **result.to_dict()})
+            if drafts:
+                result.map.write(drafts[-1])
+    return result
+
+
+def fsc(
+    first: Map | PathArg,
+    second: Map | PathArg,
+    *,
+    mask: Map | PathArg | None = None,
+    pixel_size_angstrom: float | None = None,
+    threads: int | None = None,
+) -> MapComparison:
+    """Pearson's correlation, the FSC curve and resolutions of two maps on one grid.
+
+    Args:
+        mask: multiplies both maps. The FSC is not corrected for it.
+        pixel_size_angstrom: supplies or replaces that in the files' headers.
+    """
+    a, b = (m if isinstance(m, Map) else read_map(m, pixel_size_angstrom) for m in (first, second))
+    if not a.grid.matches(b.grid):
+        raise InputError(f"{second}: has {b.grid}, but {first} has {a.grid}")
+    if isinstance(mask, Map):
+        mask = mask.resampled(a.grid)
+    elif mask is not None:
+        mask = read_mask(mask, a.grid, same_box_suffices=pixel_size_angstrom is not None)
+    with use_threads(threads):
+        return compare_maps(a, b, mask)

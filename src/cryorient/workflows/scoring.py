@@ -1,0 +1,28 @@
+"""`score`."""
+
+from cryorient.arrays import PathArg
+from cryorient.cesped.entry import symmetry_for
+from cryorient.compute.threads import use_threads
+from cryorient.geometry import PointGroup
+from cryorient.particles import Particles
+from cryorient.particles.reading import as_particles
+from cryorient.poses.scoring import MatchedPrediction, PoseErrors, PredictionType
+
+
+def score(
+    predicted: Particles | PathArg,
+    truth: Particles | PathArg,
+    *,
+    symmetry: str | PointGroup | None = None,
+    prediction_type: PredictionType = "SO3xR2",
+    threads: int | None = None,
+) -> PoseErrors:
+    """Angular and shift errors. Particles are matched by image name, and no image is read.
+
+    Args:
+        symmetry: by default that of the CESPED entry which the truth is half of, or C1.
+        prediction_type: with S2, the error is that of the viewing direction alone.
+    """
+    with use_threads(threads):
+        match = MatchedPrediction.of(as_particles(predicted), as_particles(truth), prediction_type)
+        return match.errors(symmetry_for(match.truth, symmetry))

@@ -1,0 +1,129 @@
+"""`simulate`."""
+
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from cryorient.arrays import PathArg
+from cryorient.cesped.entry import Entry, read_entry
+from cryorient.compute.memory import require_memory
+from cryorient.compute.outputs import files_in, staged, write_json
+from cryorient.compute.threads import use_threads
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, point_group
+from cryorient.imaging import Grid
+from cryorient.maps.masks import automatic_mask
+from cryorient.maps.molecules import Molecule, generate_molecule, read_model
+from cryorient.maps.projection import transform_bytes
+from cryorient.maps.simulation import Microscope, symmetry_correlation
+from cryorient.maps.volume import Map, read_map
+from cryorient.particles.mrc import write_stack
+from cryorient.particles.relion import write_relion
+
+ENTRY_FILES = (
+    "truth.mrc",
+    "mask.mrc",
+    *(
+        name.format(half)
+        for half in (0, 1)
+        for name in ("particles_{}.mrcs", "info_{}.json", "particles_{}.star")
+    ),
+)
+MAP_SUFFIXES = {".mrc", ".map"}
+BOX_PER_DIAMETER = 1.45
+USUAL_PIXEL_ANGSTROM, LARGEST_AUTOMATIC_BOX = 1.5, 256
+SYMMETRIC_ENOUGH = 0.8
+
+
+def simulate(
+    source: Map | PathArg | None,
+    output: PathArg,
+    *,
+    symmetry: str | PointGroup = "C1",
+    particles_per_half: int = 2000,
+    box: int | None = None,
+    pixel_size_angstrom: float | None = None,
+    snr: float = 0.05,
+    shift_sd_angstrom: float = 3.0,
+    ctf: bool = True,
+    seed: int = 0,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> Entry:
+    """Write a CESPED entry with known poses, and beside it the projected map as `truth.mrc`.
+
+    Args:
+        source: a map, a PDB or mmCIF model, or None for a molecule generated from the seed.
+        symmetry: that of the generated molecule, or one that the source has on RELION's axes.
+        box, pixel_size_angstrom: of the images. What is not given follows from the source. A map
+            with no pixel size in its header is taken to have this one.
+        snr: the variance of the signal over that of the white noise, across the whole box.
+    """
+    group, rng = point_group(symmetry), np.random.default_rng(seed)
+    microscope = Microscope(particles_per_half, snr, shift_sd_angstrom, ctf)
+    inputs = [] if source is None or isinstance(source, Map) else [source]
+    with (
+        use_threads(threads),
+        staged(files_in(output, ENTRY_FILES), overwrite=overwrite, inputs=inputs) as drafts,
+    ):
+        molecule = (
+            generate_molecule(group, rng)
+            if source is None
+            else _read_source(source, pixel_size_angstrom)
+        )
+        grid = _choose_grid(molecule, box, pixel_size_angstrom)
+        require_memory(
+            transform_bytes(grid.box), f"simulation in a box of {grid.box}", "pass a smaller --box"
+        )
+        needed, free = 8 * microscope.count * grid.box**2, shutil.disk_usage(output).free
+        if needed > free:
+            raise InputError(
+                f"{output}: the stacks need {needed / 1e9:,.1f} GB and {free / 1e9:,.1f} GB is free"
+            )
+        density = molecule.resampled(grid) if isinstance(molecule, Map) else molecule.density(grid)
+        if np.ptp(density.density) == 0:
+            raise InputError(f"{source}: is constant, so there is nothing to project")
+        if (
+            source is not None
+            and len(group) > 1
+            and symmetry_correlation(density, group) < SYMMETRIC_ENOUGH
+        ):
+            raise InputError(
+                f"{source}: does not have symmetry {group} on RELION's axes; leave out --symmetry"
+            )
+        density.write(drafts[0])
+        automatic_mask(density).write(drafts[1])
+        for half, (stack, info, star) in enumerate((drafts[2:5], drafts[5:])):
+            table = microscope.draw_table(density, f"particles_{half}.mrcs", half, rng)
+            write_stack(stack, microscope.images(density, table, rng), len(table), grid)
+            write_json(info, {"symmetry": group.name})
+            write_relion(star, table, root=None)
+    return read_entry(output)
+
+
+def _read_source(source: Map | PathArg, pixel_size_angstrom: float | None) -> Map | Molecule:
+    if isinstance(source, Map):
+        return source
+    path = Path(source)
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if Path(path.name.lower().removesuffix(".gz")).suffix in MAP_SUFFIXES:
+        return read_map(path, fallback_angstrom=pixel_size_angstrom)
+    return read_model(path)
+
+
+def _choose_grid(molecule: Map | Molecule, box: int | None, pixel_size: float | None) -> Grid:
+    if isinstance(molecule, Map):
+        usual = molecule.grid
+    else:
+        side = BOX_PER_DIAMETER * molecule.diameter_angstrom + 10
+        pixel = max(USUAL_PIXEL_ANGSTROM, side / LARGEST_AUTOMATIC_BOX)
+        usual = Grid(8 * math.ceil(side / pixel / 8), round(pixel, 2))
+    if pixel_size is None:
+        return usual.with_box(box)
+    if box is None:
+        box = round(usual.side_angstrom / Grid(usual.box, pixel_size).pixel_size_angstrom)
+        box += box % 2 if box != usual.box else 0
+    return Grid(box, pixel_size)
