@@ -1,5 +1,6 @@
 """The `cryorient` command: parse, call one public function, print."""
 
+import gc
 import logging
 import signal
 import sys
@@ -43,7 +44,11 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # A scheduler's SIGTERM unwinds like Ctrl-C, so that unfinished files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.exit(run(sys.argv[1:]))
+    # Sweeping the libraries' objects for cycles, on import and at exit, is a fifth of a short job.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def _fail(message: str, status: int = 1) -> int:

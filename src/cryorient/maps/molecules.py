@@ -80,14 +80,17 @@ def read_model(path: Path) -> Molecule:
     return Molecule(positions - np.average(positions, axis=0, weights=strengths), strengths)
 
 
-def generate_molecule(group: PointGroup, rng: np.random.Generator) -> Molecule:
-    """A made-up protein of 260 kDa or more. Each subunit is a chain wandering through domains."""
+def generate_molecule(group: PointGroup, rng: np.random.Generator, largest_angstrom: float = math.inf) -> Molecule:
+    """A made-up protein of 260 kDa or more, shrunk if its diameter would pass the largest.
+
+    Each subunit is a chain that wanders through several domains.
+    """
     residues = max(RESIDUES // len(group), 150) // DOMAINS
     domain_radius = (3 * residues * RESIDUE_VOLUME_ANGSTROM3 / (4 * np.pi)) ** (1 / 3)
-    centre = _direction(rng) * domain_radius * 1.2 * math.sqrt(min(len(group), 60) - 1)
+    subunit = _direction(rng) * domain_radius * 0.8 * math.sqrt(min(len(group), 60) - 1)
     chain = []
     for _ in range(DOMAINS):
-        centre = centre + 1.5 * domain_radius * _direction(rng)
+        centre = subunit + 1.4 * domain_radius * _direction(rng)
         position, heading = centre, _direction(rng)
         for _ in range(residues):
             strayed = np.linalg.norm(position - centre) > domain_radius
@@ -97,7 +100,9 @@ def generate_molecule(group: PointGroup, rng: np.random.Generator) -> Molecule:
             position = position + RESIDUE_STEP_ANGSTROM * heading
             chain.append(position)
     positions = (np.array(chain) @ group.operators.transpose(0, 2, 1)).reshape(-1, 3)
-    return Molecule(positions - positions.mean(axis=0), np.ones(len(positions)))
+    molecule = Molecule(positions - positions.mean(axis=0), np.ones(len(positions)))
+    scale = min(largest_angstrom / molecule.diameter_angstrom, 1)
+    return Molecule(scale * molecule.positions_angstrom, molecule.strengths)
 
 
 def _direction(rng: np.random.Generator) -> Array:

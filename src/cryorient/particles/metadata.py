@@ -9,8 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cryorient.arrays import Array
+from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 from cryorient.particles.star import Block
+
+ROWS_PER_TASK = 100_000
 
 ANGLES = ("rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi")
 ORIGINS = ("rlnOriginXAngst", "rlnOriginYAngst")
@@ -109,8 +112,15 @@ class Metadata:
 
 def as_numbers(path: Path, table: pa.Table, label: str) -> Array:
     """A column as float64."""
+    column = table[label]
+
+    def convert(piece: slice) -> Array:
+        return column[piece].cast(pa.float64(), safe=False).to_numpy()
+
     try:
-        return table[label].cast(pa.float64(), safe=False).to_numpy()
+        if len(column) <= ROWS_PER_TASK:
+            return convert(slice(None))
+        return np.concatenate(parallel_map(convert, pieces(len(column), ROWS_PER_TASK)))
     except pa.ArrowInvalid as error:
         cause = str(error).removeprefix("Failed to parse string: ").partition(" as a scalar")[0]
         raise InputError(f"{path}: {label} holds {cause}, which is not a number") from error

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cryorient.arrays import Array
+from cryorient.compute.threads import parallel_map
 from cryorient.errors import InputError
 from cryorient.limits import MAX_PARTICLES
 from cryorient.particles.metadata import Metadata
@@ -67,7 +68,7 @@ def match_rows(given: ImageNames, wanted: ImageNames) -> Array | str:
     span = MAX_PARTICLES + 1
     given_keys = _same_stacks(given.stacks, wanted.stacks)[given.stack_index] * span + given.number
     wanted_keys = wanted.stack_index * span + wanted.number
-    given_order, wanted_order = np.argsort(given_keys), np.argsort(wanted_keys)
+    given_order, wanted_order = parallel_map(np.argsort, (given_keys, wanted_keys))
     given_sorted, wanted_sorted = given_keys[given_order], wanted_keys[wanted_order]
     faults = {
         "repeated": (given, given_order[1:][np.diff(given_sorted) == 0]),

@@ -85,13 +85,11 @@ class MatchedPrediction:
         return cls(predicted, truth, prediction_type, predicted.rows_matching(truth))
 
     def errors(self, group: PointGroup) -> PoseErrors:
-        predicted, true = self._angles_degrees()
+        predicted, true = self._predicted_angles_degrees(), self.truth.angles_degrees()
 
         def distances(piece: slice) -> Array:
-            first, second = (
-                rotations_from_euler(predicted[piece]),
-                rotations_from_euler(true[piece]),
-            )
+            first = _rotations(predicted[self.rows[piece]], true[piece])
+            second = rotations_from_euler(true[piece])
             if self.prediction_type == "S2":
                 return group.view_distance_degrees(first[:, :, 2], second[:, :, 2])
             return group.rotation_distance_degrees(first, second)
@@ -111,18 +109,22 @@ class MatchedPrediction:
         if "origins" not in BORROWED[self.prediction_type]:
             if origins.any() and not self.predicted.has_origins:
                 raise InputError(
-                    f"{self.predicted.path}: has no origins; pass --type SO3 to borrow the true ones"
+                    f"{self.predicted.path}: has no origins; --type SO3 borrows the true ones"
                 )
             origins = self.predicted.origins_angstrom()[self.rows]
         confidence = self.predicted.weights(CONFIDENCE)
         return Poses(
-            rotations_from_euler(self._angles_degrees()[0]),
+            _rotations(self._predicted_angles_degrees()[self.rows], self.truth.angles_degrees()),
             origins,
             None if confidence is None else confidence[self.rows],
             self.predicted.aligned_resolution_angstrom,
         )
 
-    def _angles_degrees(self) -> tuple[Array, Array]:
-        true = self.truth.angles_degrees()
-        count = 2 if "psi" in BORROWED[self.prediction_type] else 3
-        return np.hstack([self.predicted.angles_degrees(count)[self.rows], true[:, count:]]), true
+    def _predicted_angles_degrees(self) -> Array:
+        return self.predicted.angles_degrees(2 if "psi" in BORROWED[self.prediction_type] else 3)
+
+
+def _rotations(predicted_degrees: Array, true_degrees: Array) -> Array:
+    """From predicted angles, followed by the true ones that they lack."""
+    borrowed = true_degrees[:, predicted_degrees.shape[1] :]
+    return rotations_from_euler(np.hstack([predicted_degrees, borrowed]))

@@ -68,11 +68,12 @@ def simulate(
         use_threads(threads),
         staged(files_in(output, ENTRY_FILES), overwrite=overwrite, inputs=inputs) as drafts,
     ):
-        molecule = (
-            generate_molecule(group, rng)
-            if source is None
-            else _read_source(source, pixel_size_angstrom)
-        )
+        if source is not None:
+            molecule = _read_source(source, pixel_size_angstrom)
+        elif box is not None and pixel_size_angstrom is not None:
+            molecule = generate_molecule(group, rng, Grid(box, pixel_size_angstrom).side_angstrom / BOX_PER_DIAMETER)
+        else:
+            molecule = generate_molecule(group, rng)
         grid = _choose_grid(molecule, box, pixel_size_angstrom)
         require_memory(
             transform_bytes(grid.box), f"simulation in a box of {grid.box}", "pass a smaller --box"

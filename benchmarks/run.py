@@ -1,0 +1,103 @@
+"""Time cryorient beside its peers, as whole processes, and print accuracy and ratios.
+
+    python benchmarks/run.py [CASE ...] [--cesped PYTHON] [--work FOLDER]
+
+docs/benchmarks.md describes the cases and has the current figures.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import mrcfile
+import numpy as np
+import tables
+from timing import CRYORIENT, MPIRUN, run, timed
+
+HERE = Path(__file__).resolve().parent
+REFEREE = HERE.parents[1] / "shared" / "referee"
+# Cases that need nothing but cryorient. Any other name is built by the referee's make_case.py.
+SIMULATED = {
+    "simulated-small": "--symmetry C2 --particles 1000 --box 64 --snr 0.05",
+    "simulated-large": "--symmetry C1 --particles 20000 --box 128 --snr 0.01",
+}
+
+
+def build(name, folder, seed):
+    if (folder / "info_1.json").exists():
+        return
+    if name in SIMULATED:
+        run([*CRYORIENT, "simulate", "-o", folder, "--seed", seed, *SIMULATED[name].split()])
+    else:
+        run([sys.executable, REFEREE / "make_case.py", name, folder])
+
+
+def poses_and_map(entry, out):
+    """Train on half 0, then predict and reconstruct half 1."""
+    group = json.loads((entry / "info_0.json").read_text())["symmetry"]
+    truth, blind = entry / "particles_1.star", entry / "blind_1.star"
+    options = ["--ctf", "--pad", "2", "--sym", group, "--skip_gridding"]
+    files = ["--i", truth.name, "--o", out / "relion.mrc"]
+    relion = timed([*MPIRUN, "-np", "2", "relion_reconstruct_mpi", *files, *options], cwd=entry)
+    print(f"  relion_reconstruct_mpi  {relion}")
+    jobs = {
+        "reconstruct": [truth, "--symmetry", group, "-o", out / "map.mrc"],
+        "train": [entry / "particles_0.star", "--symmetry", group, "-o", out / "model"],
+        "predict": [out / "model", blind if blind.exists() else truth, "-o", out / "poses.star"],
+    }
+    for name, arguments in jobs.items():
+        ours = timed([*CRYORIENT, name, *arguments, "--overwrite"])
+        print(f"  {name:22}  {ours}  RELION's time over ours: {relion.seconds / ours.seconds:.2f}")
+    maps = [mrcfile.read(out / name).ravel() for name in ("map.mrc", "relion.mrc")]
+    print(f"  correlation with RELION's map: {np.corrcoef(maps)[0, 1]:.4f}")
+    score = [*CRYORIENT, "score", out / "poses.star", truth, "--symmetry", group, "--json"]
+    errors = json.loads(run(score).output)
+    print(
+        f"  {errors['particles']:,} poses: {errors['within_5_degrees']:.1%} within 5°, "
+        f"mean {errors['mean_error_degrees']:.2f}°, median {errors['median_error_degrees']:.2f}°"
+    )
+
+
+def evaluation(entry, out, cesped_python):
+    """Evaluate our predictions with both programs, and compare the 15 figures."""
+    run([*CRYORIENT, "benchmark", entry, "-o", out / "benchmark"])
+    halves = [out / "benchmark" / f"predictions_{half}.star" for half in (0, 1)]
+    options = ["--type", "SO3", "-o", out / "ours", "--overwrite", "--json"]
+    ours = timed([*CRYORIENT, "evaluate", entry, *halves, *options])
+    theirs = timed([cesped_python, HERE / "cesped_evaluate.py", entry, *halves, *MPIRUN])
+    print(f"  cesped's evaluation     {theirs}")
+    print(f"  evaluate                {ours}  cesped's time over ours: {theirs.seconds / ours.seconds:.2f}")
+    metrics = json.loads(ours.output)
+    for key, value in json.loads(theirs.output.splitlines()[-1]).items():
+        print(f"    {key:32} ours {metrics[key]:9.4f}  cesped {value:9.4f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    usual = ["betagal", "gpcr", "kinase-large"] if REFEREE.exists() else []
+    parser.add_argument("cases", nargs="*", default=[*usual, *SIMULATED, "tables"])
+    parser.add_argument("--cesped", type=Path, help="the Python of an environment with cesped")
+    parser.add_argument("--work", type=Path, help="keep the cases here, and reuse them")
+    parser.add_argument("--seed", type=int, default=0, help="of the simulated cases")
+    arguments = parser.parse_args()
+    if set(arguments.cases) != {"tables"} and not shutil.which("relion_reconstruct_mpi"):
+        parser.error("RELION is needed: apt-get install --no-install-recommends relion openmpi-bin")
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in arguments.cases:
+        print(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            if name == "tables":
+                tables.compare(Path(scratch))
+                continue
+            entry = Path(arguments.work or scratch).resolve() / name
+            build(name, entry, arguments.seed)
+            poses_and_map(entry, Path(scratch))
+            if arguments.cesped:
+                evaluation(entry, Path(scratch), arguments.cesped.absolute())
+
+
+if __name__ == "__main__":
+    main()

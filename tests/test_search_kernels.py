@@ -1,0 +1,114 @@
+"""The search's kernels, against the likelihood written out plainly."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+
+from cryorient.geometry import healpix_views, psi_angles, rotations_from_views
+from cryorient.maps.projection import slices
+from cryorient.poses.likelihood import templates
+from cryorient.poses.likelihood.derivatives import linearise
+from cryorient.poses.likelihood.fine import _solve, _turn, _turn_variance
+from cryorient.poses.likelihood.plan import QUICK
+from cryorient.poses.likelihood.search import Search
+from cryorient.poses.likelihood.view_prior import NSIDE, fit_view_density, log_view_prior
+
+
+@pytest.fixture(scope="module")
+def search(estimator, entry):
+    model = replace(estimator.model_, view_density=np.ones(12))
+    return Search(model, model.statistics, entry.halves[1])
+
+
+def signals(search, planes, origin, tiles=None):
+    disc = search.reader.disc
+    values = slices(search.transform, planes, disc.frequencies)
+    return (values * np.exp(2j * np.pi * origin @ disc.flat).reshape(-1, 16))[:, :tiles]
+
+
+def log_likelihoods(spectrum, expected):
+    spectrum = spectrum[: expected.shape[1]].astype(float)
+    match = ((spectrum[:, 0] + 1j * spectrum[:, 1]) * expected.conj()).real
+    return (2 * match - spectrum[:, 2] * np.abs(expected) ** 2).sum(axis=(1, 2))
+
+
+def test_coarse_scores_are_log_likelihoods(search, monkeypatch):
+    monkeypatch.setattr(templates, "ENERGY_KEPT", 0.99999)
+    plan = search.profile.plan_grid(QUICK)
+    plan = replace(plan, taper=np.ones_like(plan.taper))
+    views, spectra = healpix_views(2), search.read(np.arange(1))
+    grid = search.coarse_grid(plan, views, 24)
+    shifts = np.array([[0, 0, 0], [0.02, -0.01, -1], [-0.03, 0, -2]], np.float32)
+    best, numbers, by_shift = grid.score(next(grid.prepare(spectra, [shifts])))
+
+    direct = rotations_from_views(views).reshape(3, 1, 1, 16, 3, 3)
+    turns = Rotation.from_euler("z", psi_angles(24)[:, None], degrees=True).as_matrix()[:, None]
+    rotations = (np.concatenate([direct, direct * (1, -1, -1)], axis=1) @ turns).reshape(-1, 3, 3)
+    tiles, contrast = search.reader.disc.tiles_within(plan.radius), search.statistics.contrast_mean
+    slow = np.array(
+        [log_likelihoods(spectra[0], contrast * signals(search, rotations[:, :, :2], s[:2], tiles)) + s[2] for s in shifts]
+    )
+    tolerance = 0.05 * np.ptp(slow)
+    np.testing.assert_allclose(best.ravel(), slow.max(axis=0), atol=tolerance)
+    np.testing.assert_allclose(by_shift.max(axis=1), slow.max(axis=1), atol=tolerance)
+    assert np.corrcoef(best.ravel(), slow.max(axis=0))[0, 1] > 0.995
+    assert (numbers.ravel() == slow.argmax(axis=0)).mean() > 0.95
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 399))
+def test_derivatives_match_finite_differences(search, row):
+    spectrum, disc = search.read(np.array([row]))[0], search.reader.disc
+    rotation, origin = Rotation.random(random_state=row).as_matrix(), np.array([0.01, -0.02])
+    stretch, contrast = np.array([[1.02, 0.01], [-0.02, 0.97]]), 0.8
+    gradient, hessian = np.empty(5), np.zeros((5, 5))
+    match, norm = linearise(
+        search.transform, spectrum, disc.frequencies, len(disc), stretch, rotation, origin, contrast, gradient, hessian
+    )
+
+    def expected(step):
+        turned = rotation @ Rotation.from_rotvec(step[:3]).as_matrix()
+        return contrast * signals(search, turned[None, :, :2] @ stretch, origin + step[3:])
+
+    value = log_likelihoods(spectrum, expected(np.zeros(5))).item()
+    assert 2 * contrast * match - contrast**2 * norm == pytest.approx(value, abs=0.05)
+    steps = 1e-4 * np.eye(5)
+    slopes = np.array([log_likelihoods(spectrum, expected(s)) - log_likelihoods(spectrum, expected(-s)) for s in steps]).ravel() / 2e-4
+    jacobian = np.array([(expected(s) - expected(-s)).ravel() / 2e-4 for s in steps])
+    fisher = 2 * ((jacobian * spectrum[:, 2].ravel()) @ jacobian.conj().T).real
+    scale = np.sqrt(np.diag(fisher))
+    np.testing.assert_allclose(gradient / scale, slopes / scale, atol=0.15)
+    np.testing.assert_allclose(hessian / np.outer(scale, scale), np.tril(fisher) / np.outer(scale, scale), atol=0.02)
+
+
+@given(st.integers(0, 1000))
+def test_the_small_linear_algebra_matches_numpy(seed):
+    rng = np.random.default_rng(seed)
+    root, vector = rng.normal(size=(5, 9)), rng.normal(size=5)
+    factor, solution = np.tril(root @ root.T), vector.copy()
+    inverse = np.linalg.inv(root @ root.T)
+    assert _solve.py_func(factor, solution) == pytest.approx(vector @ inverse @ vector)
+    np.testing.assert_allclose(solution, inverse @ vector)
+    assert _turn_variance.py_func(factor) == pytest.approx(np.diag(inverse)[:3].mean())
+    rotation, step = Rotation.random(random_state=seed).as_matrix(), rng.normal(0, 0.02, 3)
+    expected = rotation @ Rotation.from_rotvec(step).as_matrix()
+    _turn.py_func(rotation, *step)
+    np.testing.assert_allclose(rotation, expected, atol=1e-4)
+    np.testing.assert_allclose(rotation @ rotation.T, np.eye(3), atol=1e-12)
+
+
+def test_the_view_prior_finds_favoured_views_and_invents_none(entry):
+    rng, half = np.random.default_rng(0), np.arange(2000) % 2
+    uniform = Rotation.random(2000, random_state=0).as_matrix()[:, 2]
+    assert np.abs(np.log(fit_view_density(uniform, half, entry.symmetry))).max() < 0.25
+    favoured = (1, 0, 0) + rng.normal(0, 0.15, (2000, 3))
+    density = fit_view_density(favoured / np.linalg.norm(favoured, axis=1)[:, None], half, entry.symmetry)
+    assert density.shape == (12 * NSIDE**2,)
+    assert density.mean() == pytest.approx(1)
+    seen, mate, unseen = log_view_prior(density, np.array([[1, 0, 0], [-1, 0, 0], [0, 0, 1]]))
+    assert min(seen, mate) > 2
+    assert -2.5 < unseen < -2
