@@ -1,6 +1,6 @@
 """Run cesped's evaluation offline, in cesped's own environment, and print its figures as JSON.
 
-    python cesped_evaluate.py ENTRY HALF0.star HALF1.star MPIRUN...
+python cesped_evaluate.py ENTRY HALF0.star HALF1.star MPIRUN...
 """
 
 import json
@@ -29,7 +29,15 @@ with tempfile.TemporaryDirectory() as scratch:
     wrapper.chmod(0o755)
     with mock.patch.object(evaluateEntry.json, "dump"):  # it fails on NumPy 2's floats
         metrics = evaluateEntry.evaluate(
-            "entry", half0, half1, "SO3", benchmarkDir=scratch, relionBinDir=str(wrappers),
-            mpirun=" ".join(mpirun), relionSingularity=None, n_cpus=2, outdir=str(out),
+            "entry",
+            half0,
+            half1,
+            "SO3",
+            benchmarkDir=scratch,
+            relionBinDir=str(wrappers),
+            mpirun=" ".join(mpirun),
+            relionSingularity=None,
+            n_cpus=2,
+            outdir=str(out),
         )
 print(json.dumps({key: float(value) for key, value in metrics.items()}))

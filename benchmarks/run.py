@@ -69,14 +69,18 @@ def evaluation(entry, out, cesped_python):
     ours = timed([*CRYORIENT, "evaluate", entry, *halves, *options])
     theirs = timed([cesped_python, HERE / "cesped_evaluate.py", entry, *halves, *MPIRUN])
     print(f"  cesped's evaluation     {theirs}")
-    print(f"  evaluate                {ours}  cesped's time over ours: {theirs.seconds / ours.seconds:.2f}")
+    print(
+        f"  {'evaluate':22}  {ours}  cesped's time over ours: {theirs.seconds / ours.seconds:.2f}"
+    )
     metrics = json.loads(ours.output)
     for key, value in json.loads(theirs.output.splitlines()[-1]).items():
         print(f"    {key:32} ours {metrics[key]:9.4f}  cesped {value:9.4f}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     usual = ["betagal", "gpcr", "kinase-large"] if REFEREE.exists() else []
     parser.add_argument("cases", nargs="*", default=[*usual, *SIMULATED, "tables"])
     parser.add_argument("--cesped", type=Path, help="the Python of an environment with cesped")

@@ -24,9 +24,18 @@ def write_table(path, seed):
     layout = "%06d@Extract/job012/Movies/movie_%05d.mrcs MotionCorr/job002/Movies/movie_%05d.mrc"
     layout += " %12.6f" * len(NUMBERS) + " %12d" * len(WHOLE) + " "
     stack, image = np.divmod(rng.permutation(ROWS), 200)
-    numbers, whole = rng.uniform(0, 180, (len(NUMBERS), ROWS)), rng.integers(1, 3, (len(WHOLE), ROWS))
+    numbers, whole = (
+        rng.uniform(0, 180, (len(NUMBERS), ROWS)),
+        rng.integers(1, 3, (len(WHOLE), ROWS)),
+    )
     header = OPTICS + "data_particles\nloop_\n" + "\n".join(f"_{label}" for label in labels)
-    np.savetxt(path, np.vstack([image + 1, stack, stack, numbers, whole]).T, layout, header=header, comments="")
+    np.savetxt(
+        path,
+        np.vstack([image + 1, stack, stack, numbers, whole]).T,
+        layout,
+        header=header,
+        comments="",
+    )
 
 
 def compare(folder):
@@ -50,4 +59,6 @@ def compare(folder):
     both = python("import cryorient; tables = [cryorient.read_particles(p) for p in sys.argv[1:]]")
     score = timed([*CRYORIENT, "score", *paths, "--symmetry", "D2"])
     print(f"  reading both files      {both}")
-    print(f"  score                   {score}  over reading both: {score.seconds / both.seconds:.2f}")
+    print(
+        f"  score                   {score}  over reading both: {score.seconds / both.seconds:.2f}"
+    )

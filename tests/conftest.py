@@ -13,7 +13,11 @@ from cryorient.cli import run
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=50,
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -63,7 +67,14 @@ def entry(tmp_path_factory):
     """A small simulated C2 entry. Tests must not change it."""
     folder = tmp_path_factory.mktemp("entry")
     return cryorient.simulate(
-        None, folder, symmetry="C2", particles_per_half=400, box=40, pixel_size_angstrom=5.0, snr=0.3, seed=1
+        None,
+        folder,
+        symmetry="C2",
+        particles_per_half=400,
+        box=40,
+        pixel_size_angstrom=5.0,
+        snr=0.3,
+        seed=1,
     )
 
 

@@ -16,10 +16,15 @@ ORIGINS = ["rlnOriginXAngst", "rlnOriginYAngst"]
 DEFOCUS = ["rlnDefocusU", "rlnDefocusV", "rlnDefocusAngle"]
 MICROSCOPE = ["rlnVoltage", "rlnSphericalAberration", "rlnAmplitudeContrast"]
 ABERRATIONS = {
-    "beam tilt": {"rlnBeamTiltX": 12.0, "rlnBeamTiltY": -20.0},
-    "odd Zernike": {"rlnOddZernike": "[3,-5,900,400,-700,600]"},
+    "beam tilt": {"rlnBeamTiltX": 40.0, "rlnBeamTiltY": -60.0},
+    "odd Zernike": {"rlnOddZernike": "[2003,-3005,2000,1000,-1500,2500]"},
     "even Zernike": {"rlnEvenZernike": "[0.1,60,-20,-80,9000,30,10,-40,-7000]"},
-    "magnification": {"rlnMagMat00": 1.04, "rlnMagMat01": 0.03, "rlnMagMat10": -0.01, "rlnMagMat11": 0.97},
+    "magnification": {
+        "rlnMagMat00": 1.04,
+        "rlnMagMat01": 0.03,
+        "rlnMagMat10": -0.01,
+        "rlnMagMat11": 0.97,
+    },
 }
 
 
@@ -83,7 +88,9 @@ class Project:
     def add_group(self, rows, **optics):
         """Move some rows to a new optics group."""
         number = len(self.optics) + 1
-        group = self.optics[:1].assign(rlnOpticsGroup=number, rlnOpticsGroupName=f"g{number}", **optics)
+        group = self.optics[:1].assign(
+            rlnOpticsGroup=number, rlnOpticsGroupName=f"g{number}", **optics
+        )
         self.optics = pd.concat([self.optics, group], ignore_index=True)
         self.rows.loc[self.rows.index[rows], "rlnOpticsGroup"] = number
 

@@ -25,14 +25,18 @@ def test_the_demo(tmp_path, cli):
     assert "Within 5°" in cli("demo", "-o", tmp_path)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["cryorient"]["poses"]["within_5_degrees"] > 0.95
-    again = json.loads(cli("score", tmp_path / "predictions_1.star", tmp_path / "entry/particles_1.star", "--json"))
+    again = json.loads(
+        cli("score", tmp_path / "predictions_1.star", tmp_path / "entry/particles_1.star", "--json")
+    )
     assert again == pytest.approx(metrics["cryorient"]["poses_by_half"][1], abs=1e-4)
     assert "already exists" in cli.refuses("demo", "-o", tmp_path)
 
 
 def test_help_imports_nothing_heavy():
     code = "import sys, cryorient.cli; cryorient.cli.run(['--help']); print(*sys.modules)"
-    words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    words = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert "benchmark" in words
     assert not {"numba", "numpy", "matplotlib", "torch"} & set(words)
 
@@ -43,7 +47,9 @@ def test_every_public_name_imports():
 
 def test_simulation_follows_its_seed_and_its_snr(tmp_path):
     def images(name, **options):
-        entry = cryorient.simulate(None, tmp_path / name, particles_per_half=200, box=32, snr=0.25, **options)
+        entry = cryorient.simulate(
+            None, tmp_path / name, particles_per_half=200, box=32, snr=0.25, **options
+        )
         return next(entry.halves[0].batches()).images
 
     first = images("a", threads=1)
@@ -90,8 +96,12 @@ def test_outputs_are_replaced_only_when_asked_and_inputs_never(project, model, c
     before = contents(project.folder)
     assert "--overwrite" in cli.refuses("predict", model, star, "-o", output)
     assert "is an input" in cli.refuses("predict", model, star, "-o", star, "--overwrite")
-    assert "is an input" in cli.refuses("predict", model, project.folder / "link.star", "-o", star, "--overwrite")
-    assert "is an input" in cli.refuses("train", star, "-o", project.folder / "stack.mrcs", "--overwrite")
+    assert "is an input" in cli.refuses(
+        "predict", model, project.folder / "link.star", "-o", star, "--overwrite"
+    )
+    assert "is an input" in cli.refuses(
+        "train", star, "-o", project.folder / "stack.mrcs", "--overwrite"
+    )
     assert contents(project.folder) == before
     cli("predict", model, star, "-o", output, "--overwrite")
     assert len(cryorient.read_particles(output)) == 120
@@ -101,7 +111,9 @@ def test_a_job_too_large_for_memory_is_refused_with_the_remedy(project, cli, mon
     monkeypatch.setattr(memory, "available_bytes", lambda: 1e9)
     project.optics = project.optics.assign(rlnImageSize=1024, rlnImagePixelSize=0.5)
     project.rows = project.rows[:1].assign(rlnImageName="1@large.mrcs")
-    write_stack(project.folder / "large.mrcs", np.random.default_rng(0).random((1, 1024, 1024), np.float32))
+    write_stack(
+        project.folder / "large.mrcs", np.random.default_rng(0).random((1, 1024, 1024), np.float32)
+    )
     command = ["reconstruct", project.write(), "-o", project.folder / "map.mrc"]
     assert "pass a smaller --box" in cli.refuses(*command)
     assert "64 px of 8 Å" in cli(*command, "--box", 64)

@@ -19,8 +19,14 @@ def test_a_binned_job_with_a_shuffled_passthrough_file(project, clean_map):
     with pytest.raises(InputError, match="--passthrough"):
         cryorient.read_particles(main)
     stale = fields | {"alignments3D/pose": 0 * fields["alignments3D/pose"]}
-    write_cs(project.folder / "J5_passthrough_particles.cs", stale, np.random.default_rng(0).permutation(120))
-    write_cs(project.folder / "J5_passthrough_micrographs.cs", {"uid": np.arange(3, dtype=np.uint64)})
+    write_cs(
+        project.folder / "J5_passthrough_particles.cs",
+        stale,
+        np.random.default_rng(0).permutation(120),
+    )
+    write_cs(
+        project.folder / "J5_passthrough_micrographs.cs", {"uid": np.arange(3, dtype=np.uint64)}
+    )
     assert_same_map(map_of(main), clean_map)
 
 
@@ -33,7 +39,9 @@ def test_an_ambiguous_or_incomplete_passthrough_is_refused(project, clean_map):
         cryorient.read_particles(main)
     assert_same_map(map_of(cryorient.read_particles(main, passthrough=right)), clean_map)
     with pytest.raises(InputError, match="lacks 3 of the uids"):
-        cryorient.read_particles(main, passthrough=write_cs(project.folder / "few.cs", fields, slice(3, None)))
+        cryorient.read_particles(
+            main, passthrough=write_cs(project.folder / "few.cs", fields, slice(3, None))
+        )
 
 
 @pytest.mark.parametrize("layout", ["by class", "multi"])
@@ -91,14 +99,22 @@ def test_poses_go_back_by_uid(project, model, cli):
 )
 def test_tables_survive_a_round_trip(project, uids, numbers, suffix):
     fields = {name: values[:5] for name, values in project.cryosparc_fields(binning=3).items()}
-    fields |= {"uid": uids, "alignments3D/pose": numbers[:, :3], "alignments3D/shift": numbers[:, 3:]}
+    fields |= {
+        "uid": uids,
+        "alignments3D/pose": numbers[:, :3],
+        "alignments3D/shift": numbers[:, 3:],
+    }
     before = cryorient.read_particles(write_cs(project.folder / "in.cs", fields))
     before[::-1].save(project.folder / f"out{suffix}", overwrite=True)
     after = cryorient.read_particles(project.folder / f"out{suffix}")[::-1]
     assert list(map(int, after.table["cryosparcUid"].to_pylist())) == uids.tolist()
     np.testing.assert_allclose(after.poses.rotations, before.poses.rotations, atol=1e-5)
-    np.testing.assert_allclose(after.poses.origins_angstrom, before.poses.origins_angstrom, atol=1e-4)
-    np.testing.assert_allclose(after.ctf.defocus_angle_degrees, before.ctf.defocus_angle_degrees, atol=1e-5)
+    np.testing.assert_allclose(
+        after.poses.origins_angstrom, before.poses.origins_angstrom, atol=1e-4
+    )
+    np.testing.assert_allclose(
+        after.ctf.defocus_angle_degrees, before.ctf.defocus_angle_degrees, atol=1e-5
+    )
 
 
 def test_other_files_are_refused(project, cli):

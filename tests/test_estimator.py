@@ -27,8 +27,12 @@ def test_held_out_poses_and_shifts_are_found(estimator, entry):
 
 @pytest.mark.parametrize(("group", "box"), [("C1", 45), ("D7", 56), ("T", 56), ("I", 80)])
 def test_other_groups_and_an_odd_box(group, box, tmp_path):
-    entry = cryorient.simulate(None, tmp_path, symmetry=group, particles_per_half=300, box=box, snr=0.3)
-    assert figures(cryorient.train(entry.halves[0]), entry.halves[1], group)["within_5_degrees"] > 0.97
+    entry = cryorient.simulate(
+        None, tmp_path, symmetry=group, particles_per_half=300, box=box, snr=0.3
+    )
+    assert (
+        figures(cryorient.train(entry.halves[0]), entry.halves[1], group)["within_5_degrees"] > 0.97
+    )
 
 
 def test_confidence_tells_right_from_wrong_on_faint_particles(tmp_path):
@@ -44,7 +48,9 @@ def test_confidence_tells_right_from_wrong_on_faint_particles(tmp_path):
 def test_poses_in_the_input_are_never_read(project, estimator):
     expected = cryorient.predict(estimator, project.write()).poses
     project.rows[ANGLES + ORIGINS] = "unreadable"
-    np.testing.assert_array_equal(cryorient.predict(estimator, project.write()).poses.rotations, expected.rotations)
+    np.testing.assert_array_equal(
+        cryorient.predict(estimator, project.write()).poses.rotations, expected.rotations
+    )
 
 
 def test_a_pose_depends_on_neither_threads_nor_company_nor_units(project, entry, estimator):
@@ -53,7 +59,12 @@ def test_a_pose_depends_on_neither_threads_nor_company_nor_units(project, entry,
     project.store_images(images=((project.images + 5) * scales).astype(np.float32))
     project.rows = project.rows[::-1]
     poses = cryorient.predict(estimator, project.write(), threads=3).poses[::-1]
-    assert np.quantile(entry.symmetry.rotation_distance_degrees(poses.rotations, expected.rotations), 0.95) < 0.05
+    assert (
+        np.quantile(
+            entry.symmetry.rotation_distance_degrees(poses.rotations, expected.rotations), 0.95
+        )
+        < 0.05
+    )
 
 
 def test_a_single_particle(entry, estimator):
@@ -62,7 +73,10 @@ def test_a_single_particle(entry, estimator):
 
 def test_picks_further_off_centre_than_in_training(project, estimator):
     moves = np.random.default_rng(0).integers(-5, 6, (120, 2))
-    moved = [np.roll(image, move[::-1], (0, 1)) for image, move in zip(project.images, moves, strict=True)]
+    moved = [
+        np.roll(image, move[::-1], (0, 1))
+        for image, move in zip(project.images, moves, strict=True)
+    ]
     project.store_images(images=np.array(moved))
     project.rows[ORIGINS] -= moves * project.pixel_size
     assert figures(estimator, project.write())["within_5_degrees"] > 0.95
@@ -78,7 +92,9 @@ def test_other_noise_than_in_training(project, estimator):
 @pytest.mark.parametrize(("box", "pixel_size"), [(30, 7.0), (64, 3.0), (36, 5.0)])
 def test_other_pixels_than_in_training(box, pixel_size, entry, estimator, tmp_path):
     truth = cryorient.read_map(entry.folder / "truth.mrc")
-    other = cryorient.simulate(truth, tmp_path, particles_per_half=100, box=box, pixel_size_angstrom=pixel_size, snr=0.5)
+    other = cryorient.simulate(
+        truth, tmp_path, particles_per_half=100, box=box, pixel_size_angstrom=pixel_size, snr=0.5
+    )
     result = figures(estimator, other.halves[0])
     assert result["within_5_degrees"] > 0.95
     assert result["median_shift_error_angstrom"] < 1
@@ -103,8 +119,12 @@ def test_noise_aligned_to_a_model_gets_no_resolution(entry, estimator, tmp_path,
     project = Project.from_entry(entry.folder, tmp_path, 400)
     project.store_images(images=np.random.default_rng(0).standard_normal((400, 40, 40), np.float32))
     cryorient.predict(estimator, project.write(), tmp_path / "poses.star")
-    assert 10 <= starfile.read(tmp_path / "poses.star")["particles"].cryorientAlignedResolution[0] < 20
-    assert "none claimed" in cli("reconstruct", tmp_path / "poses.star", "--halves", "-o", tmp_path / "map.mrc")
+    assert (
+        10 <= starfile.read(tmp_path / "poses.star")["particles"].cryorientAlignedResolution[0] < 20
+    )
+    assert "none claimed" in cli(
+        "reconstruct", tmp_path / "poses.star", "--halves", "-o", tmp_path / "map.mrc"
+    )
     halves = json.loads((tmp_path / "map_fsc.json").read_text())["halves"]
     assert np.mean(halves["fsc"][3:12]) > 0.143  # the bias is real
     assert halves["resolution_0143_angstrom"] is None
@@ -122,7 +142,10 @@ def test_training_on_noise_or_on_too_little_is_refused(project):
 def test_a_saved_model_predicts_what_the_fitted_one_does(entry, tmp_path):
     fitted = LikelihoodEstimator("C2").fit(entry.halves[0])
     fitted.save(tmp_path / "model")
-    first, second = (e.predict(entry.halves[1][:20]) for e in (fitted, LikelihoodEstimator.load(tmp_path / "model")))
+    first, second = (
+        e.predict(entry.halves[1][:20])
+        for e in (fitted, LikelihoodEstimator.load(tmp_path / "model"))
+    )
     np.testing.assert_array_equal(first.rotations, second.rotations)
 
 

@@ -13,8 +13,33 @@ import cryorient
 from cryorient import InputError
 
 ROUNDS = int(os.environ.get("CRYORIENT_FUZZ_ROUNDS", 60))
-TOKENS = [b"", b"nan", b"-inf", b"1e308", b"1e30", b"-1", b"0", b"9" * 30, b'""', b"'", b"#", b"@", b"\0", b"\xff"]
-TOKENS += [b"\n", b"loop_", b"\ndata_optics\n", b"_x", b"[", b"O", b"1@" + b"a" * 5000, b"1@/", b"1@a\0"]
+TOKENS = [
+    b"",
+    b"nan",
+    b"-inf",
+    b"1e308",
+    b"1e30",
+    b"-1",
+    b"0",
+    b"9" * 30,
+    b'""',
+    b"'",
+    b"#",
+    b"@",
+    b"\0",
+    b"\xff",
+]
+TOKENS += [
+    b"\n",
+    b"loop_",
+    b"\ndata_optics\n",
+    b"_x",
+    b"[",
+    b"O",
+    b"1@" + b"a" * 5000,
+    b"1@/",
+    b"1@a\0",
+]
 
 
 def damage(content, rng, reach):
@@ -32,7 +57,9 @@ def damage(content, rng, reach):
             case 2:
                 content[start:end] = rng.choice(TOKENS).ljust(end - start)[: end - start]
             case 3 | 4:
-                content[rng.randrange(min(len(content), reach))] = rng.choice([0, 127, 255, rng.randrange(256)])
+                content[rng.randrange(min(len(content), reach))] = rng.choice(
+                    [0, 127, 255, rng.randrange(256)]
+                )
             case 5:
                 del content[start : rng.choice([end, None])]
     return bytes(content)
@@ -51,7 +78,9 @@ def use(path):
 @pytest.mark.parametrize("kind", ["3.1", "3.0", "cs", "stack", "map"])
 def test_damage_gives_a_result_or_a_refusal(kind, project):
     project.rows = project.rows[:3]
-    project.optics = project.optics.assign(rlnImageSize=8, **{k: v for a in ABERRATIONS.values() for k, v in a.items()})
+    project.optics = project.optics.assign(
+        rlnImageSize=8, **{k: v for a in ABERRATIONS.values() for k, v in a.items()}
+    )
     project.store_images(images=project.images[:3, :8, :8])
     victim = source = project.write(project.text_of_relion_3_0() if kind == "3.0" else None)
     read, reach, pack = use, 4000, bytes

@@ -6,7 +6,12 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from cryorient import InputError, Poses, point_group, so3_grid
-from cryorient.geometry import asymmetric_unit, euler_from_rotations, healpix_views, rotations_from_euler
+from cryorient.geometry import (
+    asymmetric_unit,
+    euler_from_rotations,
+    healpix_views,
+    rotations_from_euler,
+)
 
 ORDERS = {"C1": 1, "c2": 2, "C12": 12, "D2": 4, "d7": 14, "D3Y": 6, "T": 12, "O": 24, "I": 60}
 ORDERS |= dict.fromkeys(["I1", "i2", "I3", "I4"], 60)
@@ -21,7 +26,9 @@ def test_euler_angles_match_scipy_and_survive_a_round_trip(angles):
     rotation = rotations_from_euler(angles)
     expected = Rotation.from_euler("ZYZ", angles, degrees=True).as_matrix()
     np.testing.assert_allclose(rotation, expected, atol=1e-12)
-    np.testing.assert_allclose(rotations_from_euler(euler_from_rotations(rotation)), rotation, atol=1e-9)
+    np.testing.assert_allclose(
+        rotations_from_euler(euler_from_rotations(rotation)), rotation, atol=1e-9
+    )
 
 
 @pytest.mark.parametrize(("name", "order"), ORDERS.items())
@@ -43,7 +50,9 @@ def test_operators_are_relions(name, relion, tmp_path):
     assert ((ours @ theirs.T).max(axis=1) > 3 - 1e-3).all()
 
 
-@pytest.mark.parametrize("name", ["C0", "D", "", "C-1", "C2.5", "I5", "C2v", "D07", "C361", "C" + "9" * 5000])
+@pytest.mark.parametrize(
+    "name", ["C0", "D", "", "C-1", "C2.5", "I5", "C2v", "D07", "C361", "C" + "9" * 5000]
+)
 def test_other_names_are_refused(name):
     with pytest.raises(InputError, match=r"not a point group|limit"):
         point_group(name)

@@ -33,7 +33,9 @@ def test_the_disc_counts_each_frequency_once(box):
     counts = np.zeros((4 * box, 4 * box))
     for sign in (1, -1):
         np.add.at(counts, tuple(sign * disc.flat.astype(int) + 2 * box), disc.counted.ravel())
-    np.testing.assert_array_equal(counts, np.hypot(*np.mgrid[: 4 * box, : 4 * box] - 2 * box) < box / 2)
+    np.testing.assert_array_equal(
+        counts, np.hypot(*np.mgrid[: 4 * box, : 4 * box] - 2 * box) < box / 2
+    )
 
 
 @given(boxes, st.integers(-3, 3), st.integers(-3, 3))
@@ -72,7 +74,11 @@ def test_lanes_cosine_sine_and_total(turns):
 
 @numba.njit
 def move_cells(source, target, positions):
-    cell = (floor(load(positions, (0,))), floor(load(positions, (1,))), floor(load(positions, (2,))))
+    cell = (
+        floor(load(positions, (0,))),
+        floor(load(positions, (1,))),
+        floor(load(positions, (2,))),
+    )
     scatter_add(target, cell, gather(source, cell, 4), (0,), (load(positions, (0,)),))
 
 

@@ -36,7 +36,9 @@ def slow_sums(spectra, disc, planes, origins, weights):
     reach = 2 * disc.box
     data, weight = np.zeros((2, *[2 * reach + 1] * 3), complex)
     for spectrum, plane, origin, w in zip(spectra, planes, origins, weights, strict=True):
-        values = (spectrum[:, 0] + 1j * spectrum[:, 1]).ravel() * np.exp(-2j * np.pi * origin @ disc.flat)
+        values = (spectrum[:, 0] + 1j * spectrum[:, 1]).ravel() * np.exp(
+            -2j * np.pi * origin @ disc.flat
+        )
         for sign, own in ((1, values), (-1, values.conj())):
             position = (sign * 2 * plane @ disc.flat + reach)[::-1]
             for corner in itertools.product((0, 1), repeat=3):
@@ -50,13 +52,19 @@ def slow_sums(spectra, disc, planes, origins, weights):
 def slow_map(data, weight, group, box):
     points = np.mgrid[-box:box, -box:box, -box:box].reshape(3, -1)[::-1]
     data, weight = (
-        sum(ndimage.map_coordinates(grid, (s @ points)[::-1] + 2 * box, order=1) for s in group.operators)
+        sum(
+            ndimage.map_coordinates(grid, (s @ points)[::-1] + 2 * box, order=1)
+            for s in group.operators
+        )
         for grid in (data, weight)
     )
     quotient = np.where(np.linalg.norm(points, axis=0) <= box, data / np.maximum(weight, 1e-9), 0)
     padded = np.fft.fftshift(np.fft.ifftn(np.fft.ifftshift(quotient.reshape([2 * box] * 3)))).real
     kept = slice(box - box // 2, 2 * box - box // 2)
-    density, radius = padded[kept, kept, kept], np.linalg.norm(np.indices([box] * 3) - box // 2, axis=0)
+    density, radius = (
+        padded[kept, kept, kept],
+        np.linalg.norm(np.indices([box] * 3) - box // 2, axis=0),
+    )
     outside = 0.5 - 0.5 * np.cos(np.pi * np.clip((radius - box / 2) / 3, 0, 1))
     density = (1 - outside) * density + outside * np.average(density, weights=outside)
     return density / np.sinc(radius / (2 * box)) ** 2
@@ -76,7 +84,9 @@ def test_insertion_matches_the_slow_way(box, seed):
     sums, (data, weight) = fast_sums(box, batch), slow_sums(*batch)
     across = slice(sums.centre - box, sums.centre + box + 1)
     ours = sums.voxels[across, across, MARGIN : MARGIN + box + 1]
-    theirs = np.stack([data.real, data.imag, weight], -1)[box : 3 * box + 1, box : 3 * box + 1, 2 * box : 3 * box + 1]
+    theirs = np.stack([data.real, data.imag, weight], -1)[
+        box : 3 * box + 1, box : 3 * box + 1, 2 * box : 3 * box + 1
+    ]
     z, y, x = np.ogrid[-box : box + 1, -box : box + 1, : box + 1]
     used = x * x + y * y + z * z <= box * box
     np.testing.assert_allclose(ours[used, :3], theirs[used], atol=2e-4)
@@ -87,7 +97,9 @@ def test_inversion_matches_the_slow_way(box, name):
     spectra, disc, *rest = random_batch(box, 600, seed=0)
     spectra[:, :, 1] *= disc.radii > 0
     batch, group = (spectra, disc, *rest), point_group(name)
-    assert_same_map(invert(fast_sums(box, batch), group).density, slow_map(*slow_sums(*batch), group, box), 5e-3)
+    assert_same_map(
+        invert(fast_sums(box, batch), group).density, slow_map(*slow_sums(*batch), group, box), 5e-3
+    )
 
 
 @settings(max_examples=15)
@@ -130,7 +142,9 @@ def test_fsc_matches_the_slow_way(box, seed):
     for curve, shell in ((result.fsc, np.rint(radius)), (result.floored_fsc, np.floor(radius))):
         for n, value in enumerate(curve.values):
             x, y = first[shell == n], second[shell == n]
-            assert value == pytest.approx(np.vdot(x, y).real / np.linalg.norm(x) / np.linalg.norm(y), abs=1e-4)
+            assert value == pytest.approx(
+                np.vdot(x, y).real / np.linalg.norm(x) / np.linalg.norm(y), abs=1e-4
+            )
 
 
 def test_the_crossing_rule_passes_over_a_single_dip():
@@ -155,4 +169,6 @@ def test_the_mask_finds_the_molecule_in_noise_and_denoising_beats_it(entry):
     assert (mask.density * truth).sum() > 0.98 * truth.sum()
     assert mask.density.mean() < 0.3
     cleaned = denoise(first, second, mask, cryorient.fsc(first, second, mask=mask).fsc.values)
-    assert np.linalg.norm(cleaned.density - truth) < 0.8 * np.linalg.norm(mean * mask.density - truth)
+    assert np.linalg.norm(cleaned.density - truth) < 0.8 * np.linalg.norm(
+        mean * mask.density - truth
+    )

@@ -22,7 +22,9 @@ CESPED_KEYS = {
 
 
 def spoilt(particles, psi_degrees=0.0, shift_angstrom=0.0, confidence=None):
-    turn = Rotation.from_euler("z", np.broadcast_to(psi_degrees, len(particles))[:, None], degrees=True)
+    turn = Rotation.from_euler(
+        "z", np.broadcast_to(psi_degrees, len(particles))[:, None], degrees=True
+    )
     poses = particles.poses
     origins = poses.origins_angstrom + np.array([shift_angstrom, 0])
     return particles.with_poses(Poses(poses.rotations @ turn.as_matrix(), origins, confidence))
@@ -34,7 +36,9 @@ def test_symmetry_mates_in_another_order_are_no_error(group, project):
     operators = cryorient.point_group(group).operators
     mates = Rotation.from_matrix(operators[np.arange(120) % len(operators)]) * project.rotations
     project.rows[ANGLES] = mates.as_euler("ZYZ", degrees=True)
-    project.rows["rlnImageName"] = project.rows.rlnImageName.str.lstrip("0").str.replace("@", "@/data/")
+    project.rows["rlnImageName"] = project.rows.rlnImageName.str.lstrip("0").str.replace(
+        "@", "@/data/"
+    )
     project.rows = project.rows.sample(frac=1, random_state=0)
     (project.folder / "stack.mrcs").unlink()
     assert cryorient.score(project.write(), truth, symmetry=group).angle_degrees.max() < 1e-3
@@ -52,7 +56,9 @@ def test_psi_counts_except_in_s2(entry):
 def test_the_weighted_mean_uses_the_truths_confidence(project):
     project.rows["rlnMaxValueProbDistribution"] = [0.9, 0.1] * 60
     truth = cryorient.read_particles(project.write())
-    result = cryorient.score(spoilt(truth, [10, 30] * 60, confidence=np.array([0, 1] * 60)), truth).to_dict()
+    result = cryorient.score(
+        spoilt(truth, [10, 30] * 60, confidence=np.array([0, 1] * 60)), truth
+    ).to_dict()
     assert result["mean_error_degrees"] == pytest.approx(20)
     assert result["weighted_mean_error_degrees"] == pytest.approx(12)
 
@@ -62,7 +68,10 @@ def test_the_weighted_mean_uses_the_truths_confidence(project):
     [
         (lambda rows: rows[2:], "2 missing (such as 1@stack.mrcs)"),
         (lambda rows: pd.concat([rows, rows[4:5]]), "1 repeated (such as 5@stack.mrcs)"),
-        (lambda rows: pd.concat([rows, rows[:1].assign(rlnImageName="9@x.mrcs")]), "1 extra (such as 9@x.mrcs)"),
+        (
+            lambda rows: pd.concat([rows, rows[:1].assign(rlnImageName="9@x.mrcs")]),
+            "1 extra (such as 9@x.mrcs)",
+        ),
         (lambda rows: rows.assign(rlnAngleTilt=[np.nan] + [0] * 119), "is nan for particle 1"),
     ],
 )
@@ -96,12 +105,16 @@ def test_cespeds_figures_have_cespeds_meanings(entry, tmp_path):
     masked, unmasked = (correlation(maps["predicted"] * m, maps["true"] * m) for m in (mask, 1))
     expected = {
         "GT_correlation": true,
-        "half2half_correlation": correlation(maps["predicted_0"] * mask, maps["predicted_1"] * mask),
+        "half2half_correlation": correlation(
+            maps["predicted_0"] * mask, maps["predicted_1"] * mask
+        ),
         "mapVsGT_correlaton_masked": masked,
         "mapVsGT_correlaton_unmasked": unmasked,
         "mapVsGT_correlaton_diff_masked": true - masked,
         "mapVsGT_correlaton_diff": true - unmasked,
-        "mapVsGT_resolution05": result.unmasked.predicted_vs_true.floored_fsc.resolution_angstrom(0.5, 1),
+        "mapVsGT_resolution05": result.unmasked.predicted_vs_true.floored_fsc.resolution_angstrom(
+            0.5, 1
+        ),
     }
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-4)
     assert metrics["mapVsGT_resolution05"] > 12
@@ -109,7 +122,8 @@ def test_cespeds_figures_have_cespeds_meanings(entry, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "psi", "borrowed"), [("SO3xR2", 0, []), ("SO3", 0, ["origins"]), ("S2", 50, ["psi", "origins"])]
+    ("kind", "psi", "borrowed"),
+    [("SO3xR2", 0, []), ("SO3", 0, ["origins"]), ("S2", 50, ["psi", "origins"])],
 )
 def test_what_is_borrowed_is_used_and_declared(kind, psi, borrowed, entry, tmp_path):
     predictions = [spoilt(half, psi, shift_angstrom=10) for half in entry.halves]
@@ -121,9 +135,13 @@ def test_what_is_borrowed_is_used_and_declared(kind, psi, borrowed, entry, tmp_p
 
 
 def test_confidence_weights_the_predicted_maps(entry):
-    predictions = [spoilt(half, [0, 90] * 200, confidence=np.array([1, 0] * 200)) for half in entry.halves]
+    predictions = [
+        spoilt(half, [0, 90] * 200, confidence=np.array([1, 0] * 200)) for half in entry.halves
+    ]
     weighted, plain = (
-        cryorient.evaluate(entry, *predictions, confidence_weights=weights).masked.predicted_vs_true.correlation
+        cryorient.evaluate(
+            entry, *predictions, confidence_weights=weights
+        ).masked.predicted_vs_true.correlation
         for weights in (True, False)
     )
     assert weighted > 0.98 > plain
@@ -131,7 +149,11 @@ def test_confidence_weights_the_predicted_maps(entry):
 
 def test_each_image_is_read_once(entry, monkeypatch):
     rows_read, read = [], cryorient.Particles.read
-    monkeypatch.setattr(cryorient.Particles, "read", lambda self, rows, grid: rows_read.extend(rows) or read(self, rows, grid))
+    monkeypatch.setattr(
+        cryorient.Particles,
+        "read",
+        lambda self, rows, grid: rows_read.extend(rows) or read(self, rows, grid),
+    )
     cryorient.evaluate(entry, *entry.halves)
     assert np.bincount(rows_read)[1:].tolist() == [2] * 399  # once in each half
 
@@ -139,9 +161,21 @@ def test_each_image_is_read_once(entry, monkeypatch):
 def test_predictions_without_origins_need_type_so3(entry, tmp_path, cli):
     for h, half in enumerate(entry.halves):
         table = half.table.drop_columns(ORIGINS).to_pandas()
-        lines = ["data_", "loop_", *(f"_{label}" for label in table), table.to_csv(sep=" ", header=False, index=False)]
+        lines = [
+            "data_",
+            "loop_",
+            *(f"_{label}" for label in table),
+            table.to_csv(sep=" ", header=False, index=False),
+        ]
         (tmp_path / f"{h}.star").write_text("\n".join(lines))
-    command = ["evaluate", entry.folder, tmp_path / "0.star", tmp_path / "1.star", "-o", tmp_path / "out"]
+    command = [
+        "evaluate",
+        entry.folder,
+        tmp_path / "0.star",
+        tmp_path / "1.star",
+        "-o",
+        tmp_path / "out",
+    ]
     assert "--type SO3" in cli.refuses(*command)
     assert not (tmp_path / "out").exists()
     assert json.loads(cli(*command, "--type", "SO3", "--json"))["shiftsRMSE"] is None

@@ -50,7 +50,13 @@ def test_coarse_scores_are_log_likelihoods(search, monkeypatch):
     rotations = (np.concatenate([direct, direct * (1, -1, -1)], axis=1) @ turns).reshape(-1, 3, 3)
     tiles, contrast = search.reader.disc.tiles_within(plan.radius), search.statistics.contrast_mean
     slow = np.array(
-        [log_likelihoods(spectra[0], contrast * signals(search, rotations[:, :, :2], s[:2], tiles)) + s[2] for s in shifts]
+        [
+            log_likelihoods(
+                spectra[0], contrast * signals(search, rotations[:, :, :2], s[:2], tiles)
+            )
+            + s[2]
+            for s in shifts
+        ]
     )
     tolerance = 0.05 * np.ptp(slow)
     np.testing.assert_allclose(best.ravel(), slow.max(axis=0), atol=tolerance)
@@ -67,7 +73,16 @@ def test_derivatives_match_finite_differences(search, row):
     stretch, contrast = np.array([[1.02, 0.01], [-0.02, 0.97]]), 0.8
     gradient, hessian = np.empty(5), np.zeros((5, 5))
     match, norm = linearise(
-        search.transform, spectrum, disc.frequencies, len(disc), stretch, rotation, origin, contrast, gradient, hessian
+        search.transform,
+        spectrum,
+        disc.frequencies,
+        len(disc),
+        stretch,
+        rotation,
+        origin,
+        contrast,
+        gradient,
+        hessian,
     )
 
     def expected(step):
@@ -77,12 +92,22 @@ def test_derivatives_match_finite_differences(search, row):
     value = log_likelihoods(spectrum, expected(np.zeros(5))).item()
     assert 2 * contrast * match - contrast**2 * norm == pytest.approx(value, abs=0.05)
     steps = 1e-4 * np.eye(5)
-    slopes = np.array([log_likelihoods(spectrum, expected(s)) - log_likelihoods(spectrum, expected(-s)) for s in steps]).ravel() / 2e-4
+    slopes = (
+        np.array(
+            [
+                log_likelihoods(spectrum, expected(s)) - log_likelihoods(spectrum, expected(-s))
+                for s in steps
+            ]
+        ).ravel()
+        / 2e-4
+    )
     jacobian = np.array([(expected(s) - expected(-s)).ravel() / 2e-4 for s in steps])
     fisher = 2 * ((jacobian * spectrum[:, 2].ravel()) @ jacobian.conj().T).real
     scale = np.sqrt(np.diag(fisher))
     np.testing.assert_allclose(gradient / scale, slopes / scale, atol=0.15)
-    np.testing.assert_allclose(hessian / np.outer(scale, scale), np.tril(fisher) / np.outer(scale, scale), atol=0.02)
+    np.testing.assert_allclose(
+        hessian / np.outer(scale, scale), np.tril(fisher) / np.outer(scale, scale), atol=0.02
+    )
 
 
 @given(st.integers(0, 1000))
@@ -105,8 +130,10 @@ def test_the_view_prior_finds_favoured_views_and_invents_none(entry):
     rng, half = np.random.default_rng(0), np.arange(2000) % 2
     uniform = Rotation.random(2000, random_state=0).as_matrix()[:, 2]
     assert np.abs(np.log(fit_view_density(uniform, half, entry.symmetry))).max() < 0.25
-    favoured = (1, 0, 0) + rng.normal(0, 0.15, (2000, 3))
-    density = fit_view_density(favoured / np.linalg.norm(favoured, axis=1)[:, None], half, entry.symmetry)
+    favoured = rng.normal((1, 0, 0), 0.15, (2000, 3))
+    density = fit_view_density(
+        favoured / np.linalg.norm(favoured, axis=1)[:, None], half, entry.symmetry
+    )
     assert density.shape == (12 * NSIDE**2,)
     assert density.mean() == pytest.approx(1)
     seen, mate, unseen = log_view_prior(density, np.array([[1, 0, 0], [-1, 0, 0], [0, 0, 1]]))

@@ -50,11 +50,17 @@ def test_names_decide_not_row_order(project, clean_map):
     project.rows = project.rows.iloc[order]
     assert_same_map(map_of(project.write()), clean_map)
     batches = list(cryorient.read_particles(project.write()).batches(50))
-    np.testing.assert_array_equal(np.concatenate([b.images for b in batches]), project.images[order])
-    np.testing.assert_allclose(batches[1].poses.rotations, project.rotations.as_matrix()[50:100], atol=1e-9)
+    np.testing.assert_array_equal(
+        np.concatenate([b.images for b in batches]), project.images[order]
+    )
+    np.testing.assert_allclose(
+        batches[1].poses.rotations, project.rotations.as_matrix()[50:100], atol=1e-9
+    )
 
 
-def test_a_project_is_read_from_elsewhere(project, clean_map, estimator, tmp_path_factory, monkeypatch):
+def test_a_project_is_read_from_elsewhere(
+    project, clean_map, estimator, tmp_path_factory, monkeypatch
+):
     project.store_images("Extract/job1/stack.mrcs", slice(60))
     project.store_images("Extract/job2/stack.mrcs", slice(60, None))
     star = project.write(name="Select/job3/particles.star")
@@ -67,11 +73,15 @@ def test_a_project_is_read_from_elsewhere(project, clean_map, estimator, tmp_pat
     assert_same_map(map_of("out/poses.star"), map_of(predicted))
 
 
-def test_root_finds_stacks_and_a_failure_lists_the_places_tried(project, clean_map, tmp_path_factory, cli):
+def test_root_finds_stacks_and_a_failure_lists_the_places_tried(
+    project, clean_map, tmp_path_factory, cli
+):
     star = tmp_path_factory.mktemp("apart") / "particles.star"
     star.write_text(project.text())
     line = cli.refuses("reconstruct", star, "-o", star.with_name("map.mrc"))
-    assert all(part in line for part in ("stack.mrcs: no such file", f"Looked in {star.parent}", "--root"))
+    assert all(
+        part in line for part in ("stack.mrcs: no such file", f"Looked in {star.parent}", "--root")
+    )
     cli("reconstruct", star, "-o", star.with_name("map.mrc"), "--root", project.folder)
     assert_same_map(cryorient.read_map(star.with_name("map.mrc")).density, clean_map)
 

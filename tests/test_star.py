@@ -32,15 +32,29 @@ SAME = {
     "RELION 3.0, named block": lambda p: p.text_of_relion_3_0("model_class_1"),
     "RELION 5": lambda p: GENERAL + p.text().replace("data_", "# version 50001\ndata_"),
     "optics last": lambda p: block_text("particles", p.rows) + block_text("optics", p.optics),
-    "optics as pairs": lambda p: "data_optics\n" + "".join(f"_{k} {v}\n" for k, v in p.optics.iloc[0].items()) + block_text("particles", p.rows),
+    "optics as pairs": lambda p: (
+        "data_optics\n"
+        + "".join(f"_{k} {v}\n" for k, v in p.optics.iloc[0].items())
+        + block_text("particles", p.rows)
+    ),
     "CRLF": lambda p: p.text().replace("\n", "\r\n"),
     "byte-order mark": lambda p: "\ufeff" + p.text().lstrip(),
     "tabs": lambda p: p.text().replace(" ", "\t \t").replace("\n", "\t\n\t"),
     "comments": lambda p: p.text().replace("\n", " # it's a remark\n# and a line\n"),
     "blank lines": lambda p: p.text().replace("\n", "\n  \n"),
     "no final newline": lambda p: p.text().rstrip(),
-    "upper-case labels": lambda p: "\n".join(x.upper() if x.startswith(("_", "data_", "loop_")) else x for x in p.text().split("\n")),
-    "a first column like a block": lambda p: block_text("optics", p.optics) + block_text("particles", p.rows.assign(rlnMicrographName="data_2026/m#1.mrc").set_index("rlnMicrographName").reset_index()),
+    "upper-case labels": lambda p: "\n".join(
+        x.upper() if x.startswith(("_", "data_", "loop_")) else x for x in p.text().split("\n")
+    ),
+    "a first column like a block": lambda p: (
+        block_text("optics", p.optics)
+        + block_text(
+            "particles",
+            p.rows.assign(rlnMicrographName="data_2026/m#1.mrc")
+            .set_index("rlnMicrographName")
+            .reset_index(),
+        )
+    ),
     "origins in pixels": in_pixels,
     "no group numbers": without_group_numbers,
 }
@@ -60,7 +74,9 @@ def test_unknown_things_and_quoted_text_are_written_back_unchanged(project, esti
     source = project.write(GENERAL + project.text() + "\ndata_mine\nloop_\n_x\n1.50\n")
     assert_same_map(map_of(source), clean_map)
     cryorient.predict(estimator, source, project.folder / "out.star")
-    before, after = ({b.name: b for b in read_star(path)[0]} for path in (source, project.folder / "out.star"))
+    before, after = (
+        {b.name: b for b in read_star(path)[0]} for path in (source, project.folder / "out.star")
+    )
     assert all(before[name] == after[name] for name in ("general", "optics", "mine"))
     kept = [label for label in project.rows if not label.startswith(("rlnAngle", "rlnOrigin"))]
     assert before["particles"].table.select(kept) == after["particles"].table.select(kept)
@@ -69,9 +85,13 @@ def test_unknown_things_and_quoted_text_are_written_back_unchanged(project, esti
 
 
 def test_origins_in_pixels_are_not_left_stale(project, estimator):
-    cryorient.predict(estimator, project.write(project.text_of_relion_3_0()), project.folder / "out.star")
+    cryorient.predict(
+        estimator, project.write(project.text_of_relion_3_0()), project.folder / "out.star"
+    )
     rows = starfile.read(project.folder / "out.star")["particles"]
-    np.testing.assert_allclose(rows.rlnOriginX * project.pixel_size, rows.rlnOriginXAngst, atol=1e-4)
+    np.testing.assert_allclose(
+        rows.rlnOriginX * project.pixel_size, rows.rlnOriginXAngst, atol=1e-4
+    )
     assert set(MICROSCOPE) < set(rows)
 
 
@@ -109,25 +129,43 @@ def test_a_short_row_and_a_cut_file_are_refused_with_the_line(project):
 )
 def test_faults_are_refused_by_name(old, new, message, project, cli):
     assert old in project.text()
-    line = cli.refuses("reconstruct", project.write(project.text().replace(old, new)), "-o", project.folder / "m.mrc")
+    line = cli.refuses(
+        "reconstruct",
+        project.write(project.text().replace(old, new)),
+        "-o",
+        project.folder / "m.mrc",
+    )
     assert message in line
     assert "particles.star" in line
 
 
-@pytest.mark.parametrize("content", [b"", b"\xff\xfe\x00", b"a,b\n1,2\n", b"data_\nloop_\n_rlnImageName\n"])
+@pytest.mark.parametrize(
+    "content", [b"", b"\xff\xfe\x00", b"a,b\n1,2\n", b"data_\nloop_\n_rlnImageName\n"]
+)
 def test_other_files_are_refused(content, tmp_path, cli):
     (tmp_path / "x.star").write_bytes(content)
     assert "x.star" in cli.refuses("inspect", tmp_path / "x.star")
 
 
-awkward = st.text(st.sampled_from("ab1 \t'\"#_;é\u00a0\u2028@"), max_size=6) | st.sampled_from(["data_x", "loop_", "LOOP_"])
+awkward = st.text(st.sampled_from("ab1 \t'\"#_;é\u00a0\u2028@"), max_size=6) | st.sampled_from(
+    ["data_x", "loop_", "LOOP_"]
+)
 
 
-@given(st.integers(1, 4).flatmap(lambda n: st.lists(st.lists(awkward, min_size=n, max_size=n), min_size=1, max_size=5)), st.booleans())
+@given(
+    st.integers(1, 4).flatmap(
+        lambda n: st.lists(st.lists(awkward, min_size=n, max_size=n), min_size=1, max_size=5)
+    ),
+    st.booleans(),
+)
 def test_any_text_survives_a_round_trip(tmp_path, rows, is_loop):
-    assume(not any(all(f"{q} " in v.replace("\t", " ") for q in "'\"") for row in rows for v in row))
+    assume(
+        not any(all(f"{q} " in v.replace("\t", " ") for q in "'\"") for row in rows for v in row)
+    )
     columns = zip(*(rows if is_loop else rows[:1]), strict=True)
-    block = Block("b", pa.table({f"c{i}": list(values) for i, values in enumerate(columns)}), is_loop)
+    block = Block(
+        "b", pa.table({f"c{i}": list(values) for i, values in enumerate(columns)}), is_loop
+    )
     write_star(tmp_path / "t.star", [block, block], ["a comment"])
     assert read_star(tmp_path / "t.star") == ([block, block], ["a comment", "version 30001"])
 

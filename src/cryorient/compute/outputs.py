@@ -55,11 +55,11 @@ def staged(
 def check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[PathArg] = ()) -> None:
     """Refuse paths that must not be written."""
     existing = [path for path in paths if path.exists()]
-    sources = [Path(source) for source in inputs] if existing else []
+    sources = list(filter(os.path.exists, inputs)) if existing else []
     for path in existing:
         if not path.is_file():
             raise InputError(f"{path}: is a folder or a device; name a file to write")
-        if any(source.exists() and path.samefile(source) for source in sources):
+        if any(map(path.samefile, sources)):
             raise InputError(f"{path}: is an input of this job; choose another output")
     if existing and not overwrite:
         raise InputError(f"{existing[0]}: already exists; pass --overwrite to replace it")

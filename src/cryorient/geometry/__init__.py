@@ -1,4 +1,4 @@
-"""Rotations, point groups and grids on SO(3), in the conventions of docs/conventions.md."""
+"""Rotations, point groups and grids on SO(3), in the conventions of docs/inputs.md."""
 
 from cryorient.geometry.grids import asymmetric_unit, healpix_views, psi_angles, so3_grid
 from cryorient.geometry.point_groups import PointGroup, point_group

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.limits import MAX_MAGNITUDE
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,10 @@ class Ctf:
     def __getitem__(self, rows: Array | slice) -> "Ctf":
         return Ctf(*(getattr(self, field.name)[rows] for field in fields(self)))
 
-    def is_finite(self) -> Array:
-        """Which particles (n,) have no NaN or infinite parameter."""
-        return np.all([np.isfinite(getattr(self, field.name)) for field in fields(self)], axis=0)
+    def is_usable(self) -> Array:
+        """Which particles (n,) have no NaN or absurd parameter."""
+        sane = [np.abs(getattr(self, field.name)) < MAX_MAGNITUDE for field in fields(self)]
+        return np.all(sane, axis=0) & (self.b_factor_angstrom2 > -500) & (np.abs(self.scale) < 1000)
 
     def evaluate(self, frequencies: Array, extra_phase: Array | float = 0.0) -> Array:
         """The (n, samples) float32 values at (2, samples) frequencies (kx, ky), in 1/Å.

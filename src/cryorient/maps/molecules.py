@@ -80,7 +80,9 @@ def read_model(path: Path) -> Molecule:
     return Molecule(positions - np.average(positions, axis=0, weights=strengths), strengths)
 
 
-def generate_molecule(group: PointGroup, rng: np.random.Generator, largest_angstrom: float = math.inf) -> Molecule:
+def generate_molecule(
+    group: PointGroup, rng: np.random.Generator, largest_angstrom: float = math.inf
+) -> Molecule:
     """A made-up protein of 260 kDa or more, shrunk if its diameter would pass the largest.
 
     Each subunit is a chain that wanders through several domains.

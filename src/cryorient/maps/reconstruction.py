@@ -94,7 +94,7 @@ def reconstruct_map(
 def backproject(
     reader: SpectrumReader, targets: Sequence[Target], group: PointGroup
 ) -> list[FourierSums]:
-    """The folded Fourier sums of each target. The first must not have the group on other axes."""
+    """The folded Fourier sums of each target. The first's poses must fit the group's axes."""
     particles, grid = reader.particles, reader.grid
     grid_bytes = FourierSums.bytes_needed(grid.box)
     batch_bytes = max(BATCH_BYTES_PER_GRID_BYTE * grid_bytes, SMALLEST_BATCH_BYTES)
@@ -123,7 +123,8 @@ def backproject(
             f"{particles.path}: a map would have no usable particle of non-zero weight"
         )
     parallel_map(FourierSums.fold, all_sums)
-    if better := better_setting(all_sums[0], group):
+    alike = [s for s, t in zip(all_sums, targets, strict=True) if t.poses is targets[0].poses]
+    if better := better_setting(alike, group):
         axis = " (two-fold on y, as in cryoSPARC)" if better.name.endswith("Y") else ""
         raise InputError(
             f"{particles.path}: the poses show symmetry {better}{axis}, "

@@ -4,6 +4,8 @@ Imposing the group on the wrong axes gives a plausible, wrong map. The unsymmetr
 tell: points that a true operator relates differ by noise alone.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from cryorient.arrays import Array
@@ -16,11 +18,11 @@ OPERATORS_TESTED = 8
 FEWEST_SHELLS = 3
 # Ratios of mismatches: random turns to a symmetry that shows, and a wrong setting to the right one.
 SYMMETRY_SHOWS = 1.8
-CLEARLY_WORSE = 1.6
+CLEARLY_WORSE = 1.5
 
 
-def better_setting(sums: FourierSums, group: PointGroup) -> PointGroup | None:
-    """The group on other axes, if the folded sums clearly have that and not the one named."""
+def better_setting(sums: Sequence[FourierSums], group: PointGroup) -> PointGroup | None:
+    """The group on other axes, if the total of some folded sums clearly has that instead."""
     best, best_ratio = None, CLEARLY_WORSE
     if not (others := group.other_settings()):
         return None
@@ -48,16 +50,15 @@ def _only_in(group: PointGroup, other: PointGroup) -> Array:
     return operators[:: max(len(operators) // OPERATORS_TESTED, 1)]
 
 
-def _mismatch(sums: FourierSums, operators: Array) -> Array:
+def _mismatch(sums: Sequence[FourierSums], operators: Array) -> Array:
     """(shells,) the mean squared difference between related points, weighted by precision."""
-    radii = PADDING * np.arange(SHELLS[0], min(SHELLS[1], sums.grid.box // 2))
+    radii = PADDING * np.arange(SHELLS[0], min(SHELLS[1], sums[0].grid.box // 2))
     points = radii[:, None, None] * healpix_views(6)
 
     def sample(turned: Array) -> tuple[Array, Array]:
         flat = np.ascontiguousarray(turned.reshape(-1, 3).T, np.float32)
-        real, imaginary, weight = (
-            sample_sums(sums.voxels, flat).reshape(3, *turned.shape[:-1]).astype(float)
-        )
+        total = np.sum([sample_sums(part.voxels, flat) for part in sums], axis=0, dtype=float)
+        real, imaginary, weight = total.reshape(3, *turned.shape[:-1])
         return (real + 1j * imaginary) / (weight + 1e-12), weight
 
     value, weight = sample(points)

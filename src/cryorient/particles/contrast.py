@@ -6,6 +6,9 @@ from cryorient.arrays import Array
 from cryorient.imaging import distance_from_centre
 
 RINGS = 8
+# A ring around a centre of the other sign may be a hollow particle or a fringe, so it
+# must win by more.
+DOMINANCE = 1.6
 STANDARD_ERRORS_TO_DECIDE = 4.0
 
 
@@ -29,6 +32,8 @@ def estimate_contrast_sign(images: Array) -> int | None:
     error = excess.std(axis=0, ddof=1) / np.sqrt(len(images))
     margin = STANDARD_ERRORS_TO_DECIDE * (1 + 5 / len(images)) * error  # Student's t, roughly
     for sign in (1, -1):
-        if np.max(sign * level - margin) > max(np.max(-sign * level), 0):
+        inside_its_fringe = np.argmax(sign * level) < np.argmin(sign * level)
+        opposite = max(np.max(-sign * level), 0) * (1 if inside_its_fringe else DOMINANCE)
+        if np.max(sign * level - margin) > opposite:
             return sign
     return None

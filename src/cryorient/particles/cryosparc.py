@@ -76,10 +76,11 @@ def write_cryosparc(path: Path, metadata: Metadata) -> None:
     }
     if labels.ANGLES[0] in metadata:
         angles, origins = (
-            np.stack([metadata.numbers(label, 0) for label in group], axis=1)
+            np.stack([metadata.finite_numbers(label, 0) for label in group], axis=1)
             for group in (labels.ANGLES, labels.ORIGINS)
         )
-        pixel_size = metadata.numbers(labels.PIXEL_SIZE)
+        pixel_size = metadata.finite_numbers(labels.PIXEL_SIZE)
+        metadata.require("blob/psize_A", pixel_size, pixel_size >= 0.01, "at least 0.01")
         new["alignments3D/pose"] = Rotation.from_matrix(rotations_from_euler(angles)).as_rotvec()
         new["alignments3D/shift"] = origins / pixel_size[:, None]
         new["alignments3D/psize_A"] = pixel_size

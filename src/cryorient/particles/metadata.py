@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
+from cryorient.limits import MAX_MAGNITUDE
 from cryorient.particles.star import Block
 
 ROWS_PER_TASK = 100_000
@@ -95,9 +96,9 @@ class Metadata:
         return np.full(len(self.optics), float(default))
 
     def finite_numbers(self, label: str, default: float | None = None) -> Array:
-        """Like `numbers`, but NaN and infinity are refused."""
+        """Like `numbers`, but NaN and absurdly large values are refused."""
         values = self.numbers(label, default)
-        self.require(label, values, np.isfinite(values), "a finite number")
+        self.require(label, values, np.abs(values) < MAX_MAGNITUDE, "a number of a sane size")
         return values
 
     def require(self, label: str, values: Array, is_valid: Array, expected: str) -> None:

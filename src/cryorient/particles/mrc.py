@@ -13,10 +13,12 @@ import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 
 from cryorient.arrays import Array
+from cryorient.compute.memory import require_memory
 from cryorient.errors import InputError
 from cryorient.imaging import Grid
 from cryorient.limits import MAX_BOX, MAX_PARTICLES, MIN_BOX
 
+BYTES_PER_VOXEL = 16  # to hold a map and its transform
 _SAMPLE_TYPES = {0: "i1", 1: "i2", 2: "f4", 6: "u2", 12: "f2"}
 
 
@@ -73,6 +75,7 @@ def read_volume(path: Path) -> tuple[Array, float | None]:
                     f"{path}: is not a cubic map: {header.box}×{header.box}×{header.count} voxels"
                 )
             _check_length(header, file.seek(0, io.SEEK_END))
+            require_memory(BYTES_PER_VOXEL * header.box**3, f"{path}: this map", "bin it first")
             file.seek(header.offset)
             data = np.frombuffer(file.read(header.count * header.section_bytes), header.dtype)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

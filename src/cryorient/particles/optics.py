@@ -10,6 +10,7 @@ from cryorient.arrays import Array
 from cryorient.errors import InputError
 from cryorient.imaging import Aberrations, Ctf
 from cryorient.imaging.ctf import wavelength_angstrom
+from cryorient.limits import MAX_MAGNITUDE
 from cryorient.particles.metadata import MICROSCOPE, Metadata, as_numbers, distinct_rows
 from cryorient.particles.star import read_star
 
@@ -110,7 +111,7 @@ def _vector(metadata: Metadata, label: str, group: int) -> tuple[float, ...]:
         values = tuple(map(float, re.findall(r"[^][,\s]+", text)))
     except ValueError:
         values = (np.nan,)
-    if len(values) > MAX_ZERNIKE_TERMS or not np.isfinite(values).all():
+    if len(values) > MAX_ZERNIKE_TERMS or not (np.abs(values) < MAX_MAGNITUDE).all():
         raise InputError(f"{metadata.path}: {label} holds {text!r}; expected a list like [0.1,2,0]")
     return values
 

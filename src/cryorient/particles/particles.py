@@ -276,7 +276,7 @@ class Particles:
             np.negative(images, out=images)
         ctf = None if self.ctf is None else self.ctf[rows]
         if ctf is not None:
-            usable &= ctf.is_finite()
+            usable &= ctf.is_usable()
             images[~usable] = 0
         return Batch(rows, images, usable, ctf)
 

@@ -77,7 +77,7 @@ class SpectrumReader:
     def report_unusable(self, fate: str) -> None:
         """List the unusable particles, and refuse a set that has nothing else."""
         rows, particles = np.flatnonzero(self.unusable), self.particles
-        cause = "a NaN, infinite or constant image, or a NaN in the CTF"
+        cause = "a NaN, infinite or constant image, or a NaN or absurd CTF"
         if len(rows) == len(particles):
             raise InputError(f"{particles.path}: every particle has {cause}")
         if len(rows):

@@ -12,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cryorient.arrays import Array
+from cryorient.compute.memory import require_memory
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 
 CHARACTERS_PER_READ = 1 << 23
 ROWS_PER_PIECE = 20_000
+BYTES_PER_CHARACTER = 3
 
 # A quote closes only before white space, and # starts a comment only at the start of a value.
 _VALUE = re.compile(r"""(["'])(.*?)\1(?=\s|$)|#.*|(\S+)""", re.ASCII)
@@ -51,6 +53,9 @@ def read_star(path: Path) -> tuple[list[Block], list[str]]:
 
 
 def _read_lines(path: Path) -> pa.ChunkedArray:
+    require_memory(
+        BYTES_PER_CHARACTER * path.stat().st_size, f"{path}: reading it", "split the file"
+    )
     try:
         with path.open(encoding="utf-8-sig") as file:
             chunks = [

@@ -80,11 +80,11 @@ def inspect(particles: Particles | PathArg, *, threads: int | None = None) -> In
     defocus = (
         np.array([])
         if ctf is None
-        else (ctf.defocus_u_angstrom + ctf.defocus_v_angstrom)[ctf.is_finite()] / 2
+        else (ctf.defocus_u_angstrom + ctf.defocus_v_angstrom)[ctf.is_usable()] / 2
     )
     if ctf is not None and len(defocus) < len(opened):
         problems["NaN"] = (
-            f"{len(opened) - len(defocus):,} particles have a NaN in the CTF and will be left out"
+            f"{len(opened) - len(defocus):,} particles with a NaN or absurd CTF are left out"
         )
     finest = min(groups, key=lambda group: group["pixel_size_angstrom"] or np.inf, default={})
     lacks = {"predict": images_lack, "score": poses_lack}

@@ -71,7 +71,9 @@ def simulate(
         if source is not None:
             molecule = _read_source(source, pixel_size_angstrom)
         elif box is not None and pixel_size_angstrom is not None:
-            molecule = generate_molecule(group, rng, Grid(box, pixel_size_angstrom).side_angstrom / BOX_PER_DIAMETER)
+            molecule = generate_molecule(
+                group, rng, Grid(box, pixel_size_angstrom).side_angstrom / BOX_PER_DIAMETER
+            )
         else:
             molecule = generate_molecule(group, rng)
         grid = _choose_grid(molecule, box, pixel_size_angstrom)

@@ -73,7 +73,7 @@ def _with_own_spectrum(
         return trained
     reader = NormalisingReader(particles, model.grid, trained.power, model.band)
     ratio = mean_power(reader, rows) / trained.power
-    if np.sqrt(np.mean(np.log(ratio[3 : model.band]) ** 2)) < np.log(CLEAR_FACTOR) / 2:
+    if np.sqrt(np.mean(np.log(ratio[3 : model.band]) ** 2)) < np.log(CLEAR_FACTOR):
         return trained
     log.info("The noise spectrum differs from that of training: using these particles' own")
     return replace(trained, power=trained.power * ratio, noise=trained.noise * ratio)

@@ -53,6 +53,7 @@ class GridPlan:
 
     Attributes:
         radius: of its band, in cycles a box.
+        orders: how many angular orders hold signal in that band.
         nside: of its HEALPix views.
         shift_step: as a fraction of the box.
         precision: (shells,) the typical c²/σ².
@@ -60,6 +61,7 @@ class GridPlan:
     """
 
     radius: float
+    orders: int
     nside: int
     shift_step: float
     precision: Array
@@ -76,13 +78,11 @@ class SignalProfile:
     """What each ring, up to a limit, says about a pose.
 
     Attributes:
-        signal: (rings,) s(r) of the part of V that changes with the pose.
-        turning: (rings,) the same, weighted by m² for angular order m.
+        by_order: (rings, m) s(r) of the part of V that changes with the pose, by angular order.
         precision: (rings,) the typical c²/σ².
     """
 
-    signal: Array
-    turning: Array
+    by_order: Array
     precision: Array
     limit: float
 
@@ -96,12 +96,21 @@ class SignalProfile:
         probes = rotations_from_views(views[: len(views) // 2] @ _OFF_AXIS)
         harmonics = ring_harmonics(transform, probes, radii, angles_for(limit))
         harmonics[:, :, 0] -= harmonics[:, :, 0].mean(axis=0)
-        orders = np.arange(harmonics.shape[2])
-        power = (np.abs(harmonics) ** 2).mean(axis=0, dtype=float) * np.where(orders, 2, 1)
+        power = (np.abs(harmonics) ** 2).mean(axis=0, dtype=float)
+        power[:, 1:] *= 2
         precision = (statistics.ctf_power / statistics.noise)[: len(radii)]
         weight = np.pi * radii * precision * statistics.contrast_mean**2
-        signal, turning = weight * power.sum(axis=1), weight * (power @ orders**2)
-        return cls(signal + 1e-30, turning + 1e-30, precision, limit)
+        return cls(weight[:, None] * power + 1e-30, precision, limit)
+
+    @property
+    def signal(self) -> Array:
+        """(rings,) over all orders."""
+        return self.by_order.sum(axis=1)
+
+    @property
+    def turning(self) -> Array:
+        """(rings,) weighted by m², which is how fast an order changes under a turn."""
+        return self.by_order @ np.arange(self.by_order.shape[1]) ** 2
 
     @property
     def final_radius(self) -> float:
@@ -126,7 +135,9 @@ class SignalProfile:
         shift_step = math.sqrt(effort.shift_loss / np.average(shift_curvature, weights=signal))
         loss = self.turning / self.signal * _angle_step(nside) ** 2 / 8
         taper = np.exp(-loss - shift_curvature * shift_step**2)
-        return GridPlan(radius, nside, shift_step, self.precision, taper)
+        cumulative = np.cumsum(self.by_order[radii < radius + 2].sum(axis=0))
+        orders = int(np.searchsorted(cumulative, 0.999 * cumulative[-1])) + 2
+        return GridPlan(radius, orders, nside, shift_step, self.precision, taper)
 
     def _radius_holding(self, profile: Array, amount: float) -> float:
         radius = np.interp(amount, np.cumsum(profile), np.arange(len(profile)) + 0.5)

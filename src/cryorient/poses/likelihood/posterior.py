@@ -10,9 +10,10 @@ from cryorient.geometry import PointGroup
 from cryorient.poses.likelihood.fine import DROPPED, Candidates
 
 CONFIDENCE_DEGREES = 5.0
-# Noise and the reference's own errors make peaks look higher and narrower than they are. So the
-# log posterior is divided by this.
+# Noise and the reference's own errors make peaks look higher and narrower than they are. So
+# differences in height are divided by the first of these, and variances multiplied by the second.
 TEMPERATURE = 2.5
+WIDENING = 1.8
 MOST_PEAKS = 4
 STEPS_IN_BASIN = 1.7
 # Fine detail confirms a right pose and adds little to a wrong one. A particle is in doubt until
@@ -56,7 +57,7 @@ def summarise(candidates: Candidates, group: PointGroup, angle_step: float) -> A
     mean = left @ right
 
     distances = np.arccos(np.clip((np.einsum("nij,npij->np", mean, nearest) - 1) / 2, -1, 1))
-    variances = np.maximum(TEMPERATURE * candidates.variances[peaks], math.radians(0.2) ** 2)
+    variances = np.maximum(WIDENING * candidates.variances[peaks], math.radians(0.2) ** 2)
     near = special.chndtr(
         math.radians(CONFIDENCE_DEGREES) ** 2 / variances, 3, distances**2 / variances
     )

@@ -64,14 +64,12 @@ def compress_templates(
     importance = np.sqrt(np.interp(radii, shells, plan.precision) * ring_of_sample.sum(axis=0))
 
     rotations, angles = rotations_from_views(views), angles_for(radii[-1])
-    harmonics = np.concatenate(
-        parallel_map(
-            lambda piece: (
-                ring_harmonics(transform, rotations[piece], radii, angles) * taper[:, None]
-            ),
-            pieces(len(views), VIEWS_PER_TASK),
-        )
-    )
+
+    def tapered(piece: slice) -> Array:
+        series = ring_harmonics(transform, rotations[piece], radii, angles)
+        return series[:, :, : plan.orders] * taper[:, None]
+
+    harmonics = np.concatenate(parallel_map(tapered, pieces(len(views), VIEWS_PER_TASK)))
     copies = np.where(np.arange(harmonics.shape[2]), 2, 1)  # order −m repeats order m
     ring_power = (np.abs(harmonics) ** 2 @ copies.astype(np.float32)).T
 
