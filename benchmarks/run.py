@@ -12,8 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import mrcfile
-import numpy as np
 import tables
 from timing import CRYORIENT, MPIRUN, run, timed
 
@@ -51,8 +49,10 @@ def poses_and_map(entry, out):
     for name, arguments in jobs.items():
         ours = timed([*CRYORIENT, name, *arguments, "--overwrite"])
         print(f"  {name:22}  {ours}  RELION's time over ours: {relion.seconds / ours.seconds:.2f}")
-    maps = [mrcfile.read(out / name).ravel() for name in ("map.mrc", "relion.mrc")]
-    print(f"  correlation with RELION's map: {np.corrcoef(maps)[0, 1]:.4f}")
+    maps = json.loads(
+        run([*CRYORIENT, "fsc", out / "map.mrc", out / "relion.mrc", "--json"]).output
+    )
+    print(f"  correlation with RELION's map: {maps['correlation']:.4f}")
     score = [*CRYORIENT, "score", out / "poses.star", truth, "--symmetry", group, "--json"]
     errors = json.loads(run(score).output)
     print(

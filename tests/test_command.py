@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -157,3 +158,11 @@ def test_long_work_reports_progress(monkeypatch, caplog, capsys):
     with progress.progress("Working", 10) as advance:
         advance(4)
     assert "40%" in capsys.readouterr().err
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(manual.split("```python\n")[1].split("```")[0], {})
+    assert "(10, 36864)" in capsys.readouterr().out
+    assert len(cryorient.read_particles("poses.star")) == 500

@@ -16,7 +16,7 @@ from cryorient.compute.memory import require_memory
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 
-CHARACTERS_PER_READ = 1 << 23
+CHARACTERS_PER_READ = 1 << 21
 ROWS_PER_PIECE = 20_000
 BYTES_PER_CHARACTER = 3
 
@@ -56,12 +56,15 @@ def _read_lines(path: Path) -> pa.ChunkedArray:
     require_memory(
         BYTES_PER_CHARACTER * path.stat().st_size, f"{path}: reading it", "split the file"
     )
+
+    def split(text: str) -> pa.Array:
+        lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").flatten()
+        return pc.ascii_trim_whitespace(lines)
+
     try:
         with path.open(encoding="utf-8-sig") as file:
-            chunks = [
-                pc.ascii_trim_whitespace(pa.array(lines, pa.string()))
-                for lines in iter(partial(file.readlines, CHARACTERS_PER_READ), [])
-            ]
+            whole_lines = iter(lambda: file.read(CHARACTERS_PER_READ) + file.readline(), "")
+            chunks = parallel_map(split, whole_lines)
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: is not a STAR file in UTF-8 text ({error.reason})") from error
     return pa.chunked_array(chunks, pa.string())
