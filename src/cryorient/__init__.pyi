@@ -23,3 +23,4 @@ from .workflows.scoring import score as score
 from .workflows.simulation import simulate as simulate
 
 __version__: str
+from .workflows.classes import classify as classify

@@ -1,7 +1,7 @@
 """The subcommands. `cryorient.name` imports a job's code only when that job runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option, Typer
 
@@ -172,6 +172,46 @@ def reconstruct(
         overwrite=overwrite,
     )
     printing.show(result.to_dict(), printing.reconstruction, json, output)
+
+
+@app.command()
+@opens_particles
+def classify(
+    particles: options.ParticlesPath,
+    output: options.OutputFolder,
+    method: Annotated[
+        Literal["vdm", "kmeans"], Option(help="Vector diffusion maps, or K-means alone.")
+    ] = "vdm",
+    neighbours: Annotated[
+        int | None, Option(metavar="K", help="For each image. By default up to 40.")
+    ] = None,
+    classes: Annotated[int | None, Option(metavar="N", help="By default up to 36.")] = None,
+    all_averages: Annotated[
+        bool, Option("--all-averages", help="Also write a denoised average for every image.")
+    ] = False,
+    symmetry: Annotated[
+        str | None,
+        Option(metavar="G", help="Only for the report's comparison with the input's poses."),
+    ] = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Centre particles and average those of one view, with no reference."""
+    result = cryorient.classify(
+        particles,
+        output,
+        method=method,
+        neighbours=neighbours,
+        classes=classes,
+        all_averages=all_averages,
+        symmetry=symmetry,
+        seed=seed,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show(result.to_dict(), printing.classification, json, output / "report.html")
 
 
 @app.command()

@@ -77,6 +77,17 @@ def prediction(result: Result) -> Lines:
     yield "Aligned to", f"{result['aligned_resolution_angstrom']:.1f} Å"
 
 
+def classification(result: Result) -> Lines:
+    sizes = result["class_sizes"]
+    yield "Particles", f"{result['particles']:,}, with {result['neighbours']} neighbours each"
+    yield "Off centre", f"{result['median_offset_angstrom']:.1f} Å median"
+    yield (
+        "Classes",
+        f"{len(sizes)} by {result['method']}, of {min(sizes):,} to {max(sizes):,} particles",
+    )
+    yield "Quality", f"{result['median_quality']:.2f} median"
+
+
 def reconstruction(result: Result) -> Lines:
     yield "Particles", f"{result['particles']:,}"
     yield from _grid(result)

@@ -131,6 +131,18 @@ def total(_: Any, a: Any) -> Any:
     return _on_lanes(emit, a, result=types.float32)
 
 
+@intrinsic
+def largest(_: Any, a: Any) -> Any:
+    """The largest of the lanes."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        return _call(
+            builder, f"llvm.vector.reduce.fmax.v{WIDTH}f32", _FLOAT, vector, fastmath=_FAST
+        )
+
+    return _on_lanes(emit, a, result=types.float32)
+
+
 def _is_plain(array: Any) -> bool:
     return isinstance(array, types.Array) and array.dtype == types.float32 and array.layout == "C"
 

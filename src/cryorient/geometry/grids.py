@@ -1,4 +1,4 @@
-"""HEALPix grids of views and of rotations (Górski et al. 2005; Yershova et al. 2010)."""
+"""Grids of shifts, views (Górski et al. 2005) and rotations (Yershova et al. 2010)."""
 
 import numpy as np
 
@@ -8,8 +8,17 @@ from cryorient.geometry.point_groups import PointGroup, point_group
 from cryorient.geometry.rotations import rotations_from_views
 from cryorient.limits import MAX_GRID_ORDER
 
+HEXAGON_VARIANCE = 5 / 72  # along one axis, of a cell of a hexagonal lattice of unit step
 # A direction on no symmetry axis or plane of any group; the asymmetric unit lies around it.
 _ANCHOR = np.array([0.2113, 0.0817, 0.9740])
+
+
+def hexagonal_lattice(step: float, reach: float) -> Array:
+    """The points (n, 2) within reach of the origin, which is one of them."""
+    count = int(1.2 * reach / step) + 1
+    i, j = np.mgrid[-count : count + 1, -count : count + 1].reshape(2, -1)
+    points = step * np.stack([i + j / 2, j * 3**0.5 / 2], axis=1)
+    return points[np.hypot(*points.T) <= reach]
 
 
 def healpix_views(nside: int) -> Array:

@@ -10,6 +10,8 @@ from scipy import fft
 from cryorient.arrays import Array
 
 TILE_SIDE = 4
+# The planes of a spectrum on a disc, which is float32 of shape (tiles, planes, 16).
+REAL, IMAGINARY, WEIGHT = range(3)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,16 @@ class FourierDisc:
         counts = self.counted > 0
         shells = np.minimum(np.rint(self.radii[counts]).astype(int), self.box // 2)
         return np.bincount(shells, values[counts], self.box // 2 + 1)
+
+    def shell_ratio(self, numerator: Array, denominator: Array) -> Array:
+        """(shells,) positive ratios of shell sums. Shells with no data copy their neighbours."""
+        top, bottom = self.shell_sums(numerator), self.shell_sums(denominator)
+        known = np.flatnonzero((top > 0) & (bottom > 0))
+        known = known[known > 0]
+        if not len(known):
+            return np.ones(len(top))
+        ratio = np.interp(np.arange(len(top)), known, top[known] / bottom[known])
+        return np.maximum(ratio, 1e-6 * ratio.max())
 
     def spread_shells(self, profile: Array) -> Array:
         """Interpolate one value a shell at every sample: (tiles, 16) float32."""

@@ -24,8 +24,7 @@ from cryorient.compute.lanes import (
 )
 from cryorient.compute.threads import parallel_map, pieces, thread_count
 from cryorient.imaging import Grid
-from cryorient.imaging.disc import FourierDisc
-from cryorient.particles.spectra import IMAGINARY, REAL, WEIGHT
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 
 PADDING = 2
 CHANNELS = 4  # real, imaginary, weight, and one unused so that a pair of voxels is one vector

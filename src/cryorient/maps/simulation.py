@@ -70,15 +70,7 @@ class Microscope:
                 defocus - astigmatism,
             )
             columns["rlnDefocusAngle"] = angle
-        optics = {
-            "rlnOpticsGroup": 1,
-            "rlnOpticsGroupName": "opticsGroup1",
-            **labels.TYPICAL_MICROSCOPE,
-            labels.PIXEL_SIZE: density.pixel_size_angstrom,
-            "rlnImageSize": density.grid.box,
-            "rlnImageDimensionality": 2,
-        }
-        return Metadata(Path(stack_name), pa.table(columns), pa.Table.from_pylist([optics]))
+        return Metadata(Path(stack_name), pa.table(columns), labels.plain_optics(density.grid))
 
     def images(self, density: Map, table: Metadata, rng: np.random.Generator) -> Iterator[Array]:
         """Batches (n, box, box) for a table from `draw_table`, in white noise of variance 1."""

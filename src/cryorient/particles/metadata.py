@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
+from cryorient.imaging import Grid
 from cryorient.limits import MAX_MAGNITUDE
 from cryorient.particles.star import Block
 
@@ -109,6 +110,17 @@ class Metadata:
                 f"{self.path}: {label} must be {expected}, but is {values[row]:g} for particle "
                 f"{row + 1} ({np.count_nonzero(~is_valid):,} in all)"
             )
+
+
+def plain_optics(grid: Grid) -> pa.Table:
+    """An optics table of one group, for images that we make."""
+    group = {"rlnOpticsGroup": 1, "rlnOpticsGroupName": "opticsGroup1", **TYPICAL_MICROSCOPE}
+    images = {
+        PIXEL_SIZE: grid.pixel_size_angstrom,
+        "rlnImageSize": grid.box,
+        "rlnImageDimensionality": 2,
+    }
+    return pa.Table.from_pylist([group | images])
 
 
 def as_numbers(path: Path, table: pa.Table, label: str) -> Array:

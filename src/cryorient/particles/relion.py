@@ -48,7 +48,7 @@ _KNOWN_LABELS = {
         *("rlnOpticsGroup", "rlnOpticsGroupName", "rlnRandomSubset", "rlnPixelSize"),
         *("rlnDefocusU", "rlnDefocusV", "rlnDefocusAngle", "rlnPhaseShift", "rlnCtfBfactor"),
         *("rlnCtfScalefactor", "rlnEvenZernike", "rlnOddZernike", "rlnMaxValueProbDistribution"),
-        *("rlnMtfFileName", "rlnMicrographOriginalPixelSize"),
+        *("rlnClassNumber", "rlnMtfFileName", "rlnMicrographOriginalPixelSize"),
     )
 }
 

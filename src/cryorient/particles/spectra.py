@@ -12,7 +12,7 @@ from cryorient.compute.lanes import WIDTH, kernel
 from cryorient.compute.threads import pieces
 from cryorient.errors import InputError
 from cryorient.imaging import Grid
-from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.particles.metadata import distinct_rows
 from cryorient.particles.optics import OpticsGroup
 from cryorient.particles.particles import Particles
@@ -20,7 +20,6 @@ from cryorient.particles.particles import Particles
 log = logging.getLogger(__name__)
 
 PIXELS_IN_CACHE = 1 << 19
-REAL, IMAGINARY, WEIGHT = range(3)
 
 
 @dataclass(frozen=True)

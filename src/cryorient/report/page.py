@@ -6,6 +6,9 @@ from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
+
+from cryorient.arrays import Array
 
 DOTS_PER_INCH = 140
 
@@ -21,7 +24,11 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def _data_url(figure: Figure) -> str:
+def _data_url(picture: Figure | Array) -> str:
+    """A figure, or a grey image with y upwards, as a PNG inside the page."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=DOTS_PER_INCH, pil_kwargs={"compress_level": 3})
+    if isinstance(picture, Figure):
+        picture.savefig(buffer, format="png", dpi=DOTS_PER_INCH, pil_kwargs={"compress_level": 3})
+    else:
+        imsave(buffer, picture, cmap="gray", origin="lower", format="png")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from cryorient.arrays import Array
 from cryorient.geometry import PointGroup
+from cryorient.imaging import Grid
 from cryorient.maps.fsc import THRESHOLDS, FscCurve
 from cryorient.maps.volume import Map
 
@@ -129,10 +130,49 @@ def map_slices(maps: Mapping[str, Map]) -> Figure:
         panels[0].set_ylabel(name, fontsize=12)
     for panel, title in zip(rows[0], ("xy", "xz", "yz"), strict=True):
         panel.set_title(title)
-    bar_angstrom = float(f"{grid.side_angstrom / 4:.1g}")
+    bar_angstrom = scale_bar_angstrom(grid)
     start, corner = 0.05 * grid.box, rows[-1, 0]
     corner.plot(
         [start, start + bar_angstrom / grid.pixel_size_angstrom], [start] * 2, "w", linewidth=3
     )
     corner.text(start, 1.5 * start, f"{bar_angstrom:g} Å", color="w")
+    return figure
+
+
+def scale_bar_angstrom(grid: Grid) -> float:
+    """A round length of about a quarter of the box."""
+    return float(f"{grid.side_angstrom / 4:.1g}")
+
+
+def quality_and_spectrum(quality: Array, eigenvalues: Array | None) -> Figure:
+    figure, (histogram, spectrum) = _pair(3.0)
+    histogram.stairs(*np.histogram(quality, 50, (0, 1)), fill=True, color=BLUE)
+    histogram.set(xlim=(0, 1), xlabel="Quality", ylabel="Particles", title="Triplet consistency")
+    if eigenvalues is None:
+        spectrum.remove()
+        return figure
+    for frequency, values in enumerate(eigenvalues, 1):
+        spectrum.plot(
+            np.arange(1, len(values) + 1), values, ".", markersize=4, label=str(frequency)
+        )
+    spectrum.set(xlabel="Rank", ylabel="Eigenvalue", title="The neighbour graph")
+    spectrum.legend(title="Frequency", fontsize=9, ncols=2)
+    return figure
+
+
+def neighbour_angles(angles_degrees: Mapping[str, Array]) -> Figure:
+    """One or two named histograms of the viewing angle between neighbours, on one scale."""
+    figure, panels = _pair(3.0)
+    panels[1].sharey(panels[0])
+    for panel, (name, angles) in zip(panels, angles_degrees.items(), strict=False):
+        counts, edges = np.histogram(np.minimum(angles, 44.9), 45, (0, 45))
+        panel.stairs(100 * counts / len(angles), edges, fill=True, color=BLUE)
+        panel.set(
+            xlim=(0, 45),
+            xlabel="Viewing angle (°); the last bar holds the rest",
+            ylabel="Neighbours (%)",
+            title=name,
+        )
+    for unused in panels[len(angles_degrees) :]:
+        unused.remove()
     return figure

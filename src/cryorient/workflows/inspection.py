@@ -9,6 +9,7 @@ import numpy as np
 from cryorient.arrays import PathArg
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
+from cryorient.limits import MIN_IMAGES_TO_CLASSIFY
 from cryorient.particles import Particles
 from cryorient.particles.halves import has_half_sets
 from cryorient.particles.metadata import MICROSCOPE
@@ -87,7 +88,8 @@ def inspect(particles: Particles | PathArg, *, threads: int | None = None) -> In
             f"{len(opened) - len(defocus):,} particles with a NaN or absurd CTF are left out"
         )
     finest = min(groups, key=lambda group: group["pixel_size_angstrom"] or np.inf, default={})
-    lacks = {"predict": images_lack, "score": poses_lack}
+    few = f"{MIN_IMAGES_TO_CLASSIFY} particles" if len(opened) < MIN_IMAGES_TO_CLASSIFY else None
+    lacks = {"predict": images_lack, "classify": images_lack or few, "score": poses_lack}
     lacks |= dict.fromkeys(("train", "reconstruct"), poses_lack or images_lack)
     return Inspection(
         path=str(opened.path),

@@ -7,23 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.lanes import WIDTH
-from cryorient.compute.threads import pieces
+from cryorient.compute.lanes import WIDTH, kernel
 from cryorient.geometry import psi_angles, rotations_from_views
-from cryorient.imaging.disc import FourierDisc
-from cryorient.particles.spectra import WEIGHT
-from cryorient.poses.likelihood.coarse_kernels import (
-    LOWEST,
-    distinct_peaks,
-    score_cells,
-    shift_spectra,
-)
+from cryorient.imaging.disc import WEIGHT, FourierDisc
+from cryorient.imaging.steerable import as_pairs
+from cryorient.imaging.steerable_kernels import LOWEST, score_cells
 from cryorient.poses.likelihood.fine import Candidates
 from cryorient.poses.likelihood.plan import GridPlan
 from cryorient.poses.likelihood.templates import compress_templates
 from cryorient.poses.likelihood.view_prior import log_view_prior
 
-ROWS_PER_PRODUCT = 256
 # A cell is worth refining within this margin of the best, plus a share of the best's lead.
 MARGIN, MARGIN_SHARE = 8.0, 0.1
 STEPS_APART = 1.1
@@ -74,37 +67,24 @@ class CoarseGrid:
         self._log_prior = log_prior.reshape(-1, 2, WIDTH).astype(np.float32)
         self._log_prior[-1, :, (len(views) - 1) % WIDTH + 1 :] = LOWEST / 2
         self._psi = np.radians(psi_angles(psi_count))
-        phases = np.outer(self._psi[: psi_count // 4], self._templates.orders)
-        self._waves = np.stack([np.cos(phases), np.sin(phases)], axis=2).astype(np.float32)
-        self._even_orders = np.count_nonzero(self._templates.orders % 2 == 0)
-        self._frequencies = disc.frequencies[: disc.tiles_within(plan.radius)]
+        self._waves = self._templates.basis.layout.quarter_waves(psi_count)
         self._contrast = contrast
 
     def prepare(self, spectra: Array, shifts: Sequence[Array]) -> Iterator[Prepared]:
         """Expand each spectrum in the templates' basis, at each of its own trial shifts."""
         templates, counts = self._templates, [len(own) for own in shifts]
         images, all_shifts = np.repeat(np.arange(len(spectra)), counts), np.concatenate(shifts)
-        split = templates.even_basis.shape[1]
-        coefficients = np.empty((len(images), 2 * templates.starts[-1]), np.float32)
-        for rows in pieces(len(images), ROWS_PER_PRODUCT):
-            real, imaginary = shift_spectra(
-                spectra, self._frequencies, images[rows], all_shifts[rows]
-            )
-            np.matmul(real, templates.even_basis, out=coefficients[rows, :split])
-            np.matmul(imaginary, templates.odd_basis, out=coefficients[rows, split:])
-        coefficients *= self._contrast
-        weights = spectra[:, : len(self._frequencies), WEIGHT].reshape(len(spectra), -1)
+        coefficients = self._contrast * templates.basis.expand(spectra, all_shifts, images)
+        weights = spectra[:, : len(templates.basis.frequencies), WEIGHT].reshape(len(spectra), -1)
         norms = self._contrast**2 * (weights @ templates.ring_of_sample) @ templates.ring_power
         offsets = self._log_prior - norms.reshape(len(spectra), -1, 1, WIDTH)
-        by_image = np.split(coefficients.reshape(len(images), -1, 2), np.cumsum(counts[:-1]))
+        by_image = np.split(as_pairs(coefficients), np.cumsum(counts[:-1]))
         return map(Prepared, by_image, offsets, shifts)
 
     def score(self, image: Prepared) -> tuple[Array, Array, Array]:
         """Each cell's best score over the shifts, that shift's number, and each shift's best."""
-        templates = self._templates
-        return score_cells(
-            *image, templates.coefficients, templates.starts, self._even_orders, self._waves
-        )
+        blocks, layout = self._templates.coefficients, self._templates.basis.layout
+        return score_cells(*image, blocks, layout.starts, layout.even_orders, self._waves)
 
     def promising_shifts(self, image: Prepared) -> Array:
         """(shifts,) which shifts have some cell that is near the best."""
@@ -121,7 +101,7 @@ class CoarseGrid:
             if len(cells) > enough:
                 cells = cells[np.argpartition(scores.take(cells), -enough)[-enough:]]
             cells = cells[np.argsort(-scores.take(cells))]
-            peaks = distinct_peaks(cells, self._rotations, self._psi, apart, found.rotations[i])
+            peaks = _distinct_peaks(cells, self._rotations, self._psi, apart, found.rotations[i])
             block, side, _, lane = np.unravel_index(peaks, scores.shape)
             found.coarse_scores[i, : len(peaks)] = scores.take(peaks)
             found.origins[i, : len(peaks)] = image.shifts[numbers.take(peaks).astype(int), :2]
@@ -133,3 +113,36 @@ class CoarseGrid:
 def _threshold(scores: Array, by_shift: Array) -> float:
     best, typical = by_shift.max(), scores[:, :, 0, 0].mean()
     return best - MARGIN - MARGIN_SHARE * (best - typical)
+
+
+@kernel
+def _distinct_peaks(
+    cells: Array, view_rotations: Array, psi: Array, apart_radians: float, out: Array
+) -> Array:
+    """Of cell numbers, best first, those not near a better one. Their rotations fill `out`."""
+    closest = 1 + 2 * math.cos(apart_radians)
+    peaks, count = np.empty(len(out), np.int64), 0
+    for cell in cells:
+        rest, lane = divmod(cell, WIDTH)
+        rest, angle = divmod(rest, len(psi))
+        block, side = divmod(rest, 2)
+        cos, sin = math.cos(psi[angle]), math.sin(psi[angle])
+        for row in range(3):
+            x, y, z = view_rotations[block, side, lane, row]
+            out[count, row, 0], out[count, row, 1], out[count, row, 2] = (
+                x * cos + y * sin,
+                y * cos - x * sin,
+                z,
+            )
+        for other in range(count):
+            trace = 0.0
+            for i, j in np.ndindex(3, 3):
+                trace += out[count, i, j] * out[other, i, j]
+            if trace > closest:
+                break
+        else:
+            peaks[count] = cell
+            count += 1
+            if count == len(out):
+                break
+    return peaks[:count]

@@ -8,8 +8,8 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.compute.lanes import Lanes, inline, kernel, load, rotate_phase, spread, total
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT
 from cryorient.maps.projection import Complex, interpolate
-from cryorient.particles.spectra import IMAGINARY, REAL, WEIGHT
 
 
 @inline

@@ -5,8 +5,9 @@ import math
 from cryorient.arrays import Array
 from cryorient.compute.lanes import kernel, load, spread, store, total
 from cryorient.imaging import Grid
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT
 from cryorient.particles import Particles
-from cryorient.particles.spectra import IMAGINARY, REAL, WEIGHT, SpectrumReader
+from cryorient.particles.spectra import SpectrumReader
 
 
 class NormalisingReader(SpectrumReader):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.geometry.grids import HEXAGON_VARIANCE, hexagonal_lattice
 from cryorient.imaging import Grid
 
-HEXAGON_VARIANCE = 5 / 72  # along one axis, of a cell of a hexagonal lattice of unit step
 RANGE_QUANTILE = 0.99
 WIDEST_RANGE = 0.4  # of the box
 
@@ -39,10 +39,8 @@ class OriginPrior:
     def trial_shifts(self, step: float, side_angstrom: float) -> Array:
         """A hexagonal lattice (shifts, 3): x and y in fractions of the box, and the log prior."""
         reach = min(self.range_angstrom / side_angstrom, WIDEST_RANGE)
-        count = math.ceil(1.2 * reach / step)
-        i, j = np.mgrid[-count : count + 1, -count : count + 1].reshape(2, -1)
-        x, y = step * (i + j / 2), step * j * math.sqrt(3) / 2
+        x, y = hexagonal_lattice(step, reach).T
         variance = (self.sd_angstrom / side_angstrom) ** 2 + HEXAGON_VARIANCE * step**2
         columns = [x + self.x_angstrom / side_angstrom, y + self.y_angstrom / side_angstrom]
         shifts = np.stack([*columns, -(x * x + y * y) / (2 * variance)], axis=1)
-        return shifts[np.hypot(x, y) <= reach].astype(np.float32)
+        return shifts.astype(np.float32)

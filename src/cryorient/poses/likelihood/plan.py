@@ -14,9 +14,9 @@ import numpy as np
 from cryorient.arrays import Array
 from cryorient.compute.lanes import WIDTH
 from cryorient.geometry import healpix_views, rotations_from_views
+from cryorient.geometry.grids import HEXAGON_VARIANCE
 from cryorient.maps.projection import slices
 from cryorient.poses.likelihood.model import ImageStatistics
-from cryorient.poses.likelihood.origin_prior import HEXAGON_VARIANCE
 
 NSIDE_RANGE = (4, 24)
 # The last band of refinement holds this share of the information about small turns.

@@ -7,9 +7,9 @@ import numpy as np
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import Poses
-from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT
 from cryorient.maps.projection import slices
-from cryorient.particles.spectra import IMAGINARY, REAL, WEIGHT, SpectrumReader
+from cryorient.particles.spectra import SpectrumReader
 from cryorient.poses.likelihood.model import ImageStatistics
 
 IMAGES_PER_TASK = 32
@@ -27,7 +27,7 @@ def mean_power(reader: SpectrumReader, rows: Array) -> Array:
         return np.array([energy.sum(axis=0), spectra[:, :, WEIGHT].sum(axis=0)], float)
 
     energy, weight = np.sum(parallel_map(sums, pieces(len(rows), IMAGES_PER_TASK)), axis=0)
-    return _shell_ratio(reader.disc, energy, weight)
+    return reader.disc.shell_ratio(energy, weight)
 
 
 def image_statistics(
@@ -68,24 +68,11 @@ def image_statistics(
     mean = float(np.average(contrast, weights=norm))
     # Each estimate of the contrast has a variance of about 1 / (2·norm) from noise alone.
     variance = np.average((contrast - mean) ** 2, weights=norm) - 0.5 / norm.mean()
-    noise = np.maximum(
-        _shell_ratio(disc, np.sum(residuals, 0), weight), SMALLEST_NOISE_SHARE * power
-    )
+    noise = np.maximum(disc.shell_ratio(np.sum(residuals, 0), weight), SMALLEST_NOISE_SHARE * power)
     return ImageStatistics(
         power=power,
         noise=noise,
-        ctf_power=_shell_ratio(disc, weight / len(norm), disc.counted),
+        ctf_power=disc.shell_ratio(weight / len(norm), disc.counted),
         contrast_mean=mean,
         contrast_sd=float(np.sqrt(max(variance, (SMALLEST_CONTRAST_SD * mean) ** 2))),
     )
-
-
-def _shell_ratio(disc: FourierDisc, numerator: Array, denominator: Array) -> Array:
-    """(shells,) positive ratios of shell sums. Shells with no data copy their neighbours."""
-    top, bottom = disc.shell_sums(numerator), disc.shell_sums(denominator)
-    known = np.flatnonzero((top > 0) & (bottom > 0))
-    known = known[known > 0]
-    if not len(known):
-        return np.ones(len(top))
-    ratio = np.interp(np.arange(len(top)), known, top[known] / bottom[known])
-    return np.maximum(ratio, 1e-6 * ratio.max())

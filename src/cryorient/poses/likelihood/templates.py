@@ -16,6 +16,7 @@ from cryorient.compute.lanes import WIDTH
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import rotations_from_views
 from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.steerable import SteerableBasis, in_blocks
 from cryorient.poses.likelihood.plan import GridPlan, angles_for, ring_harmonics
 
 ENERGY_KEPT = 0.98
@@ -27,23 +28,15 @@ VIEWS_PER_TASK = 64
 class Templates:
     """Compressed slices for views that come in blocks of 16.
 
-    Coefficients are ordered by m: first the even orders, then the odd.
-
     Attributes:
-        coefficients: (blocks, coefficients, real or imaginary, 16).
-        orders: (m,) each angular order that has coefficients, in their order.
-        starts: (m + 1,) where each order's coefficients start.
-        even_basis, odd_basis: (samples, 2·coefficients) take Re(c·F/σ²) and Im(c·F/σ²) to an
-            image's coefficients of even and of odd order, as pairs (real, imaginary).
+        basis: expands an image's c·F/σ².
+        coefficients: from `in_blocks`.
         ring_of_sample: (samples, rings) spreads samples over the rings.
         ring_power: (rings, views) the mean of |V|² around each ring.
     """
 
+    basis: SteerableBasis
     coefficients: Array
-    orders: Array
-    starts: Array
-    even_basis: Array
-    odd_basis: Array
     ring_of_sample: Array
     ring_power: Array
 
@@ -78,26 +71,14 @@ def compress_templates(
     weighted = stacked * importance
     energies, directions = np.linalg.eigh(weighted.transpose(0, 2, 1) @ weighted)
     kept = _strongest(energies * copies[:, None])
-    orders = np.array(sorted(np.flatnonzero(kept.any(axis=1)), key=lambda m: m % 2))
-    coefficients, bases = [], []
-    for m in orders:
-        on_views = weighted[m] @ directions[m][:, kept[m]] / np.sqrt(energies[m, kept[m]])
-        radial = ring_of_sample @ (stacked[m].T @ on_views)
-        angular = 2 * copies[m] * np.exp(1j * m * np.arctan2(y, x))
-        coefficients.append(on_views)
-        bases.append((radial * angular[:, None]).astype(np.complex64).view(np.float32))
-    starts = np.cumsum([0, *kept[orders].sum(axis=1)])
-    basis, first_odd = np.hstack(bases), 2 * starts[np.count_nonzero(orders % 2 == 0)]
-    blocked = np.hstack(coefficients).reshape(2, -1, WIDTH, starts[-1]).transpose(1, 3, 0, 2)
-    return Templates(
-        np.ascontiguousarray(blocked, np.float32),
-        orders,
-        starts,
-        basis[:, :first_odd].copy(),
-        basis[:, first_odd:].copy(),
-        ring_of_sample,
-        np.ascontiguousarray(ring_power),
-    )
+    on_views, radial = {}, {}
+    for m in np.flatnonzero(kept.any(axis=1)):
+        on_views[m] = weighted[m] @ directions[m][:, kept[m]] / np.sqrt(energies[m, kept[m]])
+        radial[m] = copies[m] * ring_of_sample @ (stacked[m].T @ on_views[m])
+    basis = SteerableBasis.from_radial(disc.frequencies[:tiles], radial)
+    real, imaginary = np.split(np.hstack([on_views[m] for m in basis.layout.orders]), 2)
+    blocks = in_blocks(real + 1j * imaginary)
+    return Templates(basis, blocks, ring_of_sample, np.ascontiguousarray(ring_power))
 
 
 def _strongest(energies: Array) -> Array:

@@ -1,0 +1,148 @@
+"""Stage 2: PCA within each angular order (Zhao and Singer 2013), and Wiener shrinkage.
+
+Images are first expanded in Fourier-Bessel functions that fit both a disc in the image and the
+band. The covariance of all their rotations and mirrors is then block-diagonal by order.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from cryorient.arrays import Array
+from cryorient.classes.whitening import Whitened
+from cryorient.compute.threads import parallel_map, pieces
+from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.steerable import SteerableBasis
+
+SUPPORT = 0.45  # the radius of the disc, as a fraction of the box
+IMAGES_FOR_COVARIANCE = 10_000
+IMAGES_PER_TASK = 256
+MOST_COMPONENTS = 200
+CLEAR_MEAN = 6  # χ² for each degree of freedom
+# The weakest components are dropped while those left hold this share of the information.
+INFORMATION_KEPT = 0.99
+
+
+@dataclass(frozen=True)
+class Components:
+    """Principal components. Noise adds a variance of 1 to each real or imaginary part.
+
+    Attributes:
+        mean: (coefficients,) of the images; it is zero beyond order 0.
+        variance: (coefficients,) of the signal about that mean, in each part.
+    """
+
+    basis: SteerableBasis
+    mean: Array
+    variance: Array
+
+    def expand(self, spectra: Array, origins: Array, images: Array | None = None) -> Array:
+        """Coefficients, less the mean, of images centred by origins in fractions of the box."""
+        return self.basis.expand(spectra, origins, images) - self.mean
+
+    def expand_all(self, whitened: Whitened, origins: Array) -> Array:
+        tasks = pieces(len(whitened), IMAGES_PER_TASK)
+        return np.concatenate(
+            parallel_map(lambda rows: self.expand(whitened.spectra[rows], origins[rows]), tasks)
+        )
+
+    def shrinkage(self, images: Array | float = 1.0) -> Array:
+        """The Wiener gain (..., coefficients) for a mean of so many images."""
+        signal = np.multiply.outer(images, self.variance)
+        return (signal / (signal + 1)).astype(np.float32)
+
+
+def fourier_bessel_functions(disc: FourierDisc) -> dict[int, Array]:
+    """For each order, orthonormal radial functions (samples, ·) of images that fit the support."""
+    radii, counts = disc.radii.ravel(), np.floor(disc.counted.ravel())
+    distinct, ring = np.unique(radii, return_inverse=True)
+    members = np.bincount(ring, 2 * counts)
+    distances = (np.arange(32) + 0.5) * SUPPORT / 32
+    measure = np.sqrt(2 * np.pi * distances * SUPPORT / 32)
+    functions = {}
+    for m in range(int(2 * np.pi * SUPPORT * radii.max())):
+        waves = special.jv(m, 2 * np.pi * np.outer(distinct, distances)) * measure
+        _, concentration, axes = np.linalg.svd(
+            waves * np.sqrt(members)[:, None], full_matrices=False
+        )
+        if not (kept := concentration**2 > 0.5).any():
+            break
+        # Orders above zero count √2, which gives their real and imaginary parts unit variance.
+        radial = waves @ axes[kept].T / concentration[kept] * (np.sqrt(2) if m else 1)
+        functions[m] = (radial[ring] * counts[:, None]).astype(np.float32)
+    return functions
+
+
+def steerable_pca(
+    whitened: Whitened, origins: Array, functions: dict[int, Array] | None = None
+) -> Components:
+    """The components that stand above the noise, for images centred by origins (n, 2)."""
+    functions = functions or fourier_bessel_functions(whitened.disc)
+    means, covariances, count = moments(whitened, origins, functions)
+    found = []
+    for m, covariance in covariances.items():
+        values, axes = np.linalg.eigh(covariance)
+        ratio = len(values) / (count * (2 if m else 1))
+        # The spiked model: an eigenvalue above the edge of the noise's is (1 + λ)·(1 + ratio/λ).
+        excess = values - 1 - ratio
+        above = values > (1 + np.sqrt(ratio)) ** 2
+        variance = (excess[above] + np.sqrt(excess[above] ** 2 - 4 * ratio)) / 2
+        found += [(value, m, axis) for value, axis in zip(variance, axes.T[above], strict=True)]
+    found = sorted(found, key=lambda component: -component[0])[:MOST_COMPONENTS]
+    information = np.cumsum([value**2 / (1 + 2 * value) for value, _, _ in found])
+    found = found[: np.count_nonzero(information < INFORMATION_KEPT * information[-1:]) + 1]
+    if not found:  # the mean alone, so that later stages have something to work on
+        found = [(1e-6, 0, means / max(np.linalg.norm(means), 1e-30))]
+    found.sort(key=lambda component: (component[1] % 2, component[1]))
+    axes_by_order = {
+        m: np.array([axis for _, own, axis in found if own == m]).T for _, m, _ in found
+    }
+    radial = {m: functions[m] @ axes.astype(np.float32) for m, axes in axes_by_order.items()}
+    return Components(
+        SteerableBasis.from_radial(whitened.disc.frequencies, radial),
+        np.array([0 if m else means @ axis for _, m, axis in found], np.float32),
+        np.array([value for value, _, _ in found], np.float32),
+    )
+
+
+def moments(
+    whitened: Whitened, origins: Array, functions: dict[int, Array]
+) -> tuple[Array, dict[int, Array], int]:
+    """The mean of order 0, each order's covariance, and the number of images sampled."""
+    basis = SteerableBasis.from_radial(whitened.disc.frequencies, functions)
+    layout = basis.layout
+    rows = np.arange(0, len(whitened), -(-len(whitened) // IMAGES_FOR_COVARIANCE))
+    tasks = [rows[piece] for piece in pieces(len(rows), IMAGES_PER_TASK)]
+    values = np.concatenate(
+        parallel_map(lambda own: basis.expand(whitened.spectra, origins[own], own), tasks)
+    )
+    blocks = dict(
+        zip(layout.orders.tolist(), np.split(values, layout.starts[1:-1], axis=1), strict=True)
+    )
+    mean = blocks[0].real.mean(axis=0)
+    blocks[0] = blocks[0] - mean
+    covariances = {
+        m: (block.T @ block.conj()).real / (len(rows) * (2 if m else 1))
+        for m, block in blocks.items()
+    }
+    return mean, covariances, len(rows)
+
+
+def structure_found(whitened: Whitened, seed: int = 0) -> bool:
+    """Whether the images hold anything that sits near the middle of the box.
+
+    Noise looks the same wherever the images are centred. So a particle shows as a mean, or as a
+    direction in which images vary more than the same images do about random centres.
+    """
+    functions, zeros = fourier_bessel_functions(whitened.disc), np.zeros((len(whitened), 2))
+    mean, centred, count = moments(whitened, zeros, functions)
+    control = moments(whitened, np.random.default_rng(seed).random(zeros.shape), functions)[1]
+    if count * mean @ np.linalg.solve(control[0], mean) > CLEAR_MEAN * len(mean):
+        return True
+    # Both covariances are noisy, and many directions are tried.
+    return any(
+        np.linalg.eigvals(np.linalg.solve(control[m], own)).real.max()
+        > np.exp(4 * np.sqrt((len(own) + 6) / count)) + 0.1
+        for m, own in centred.items()
+    )

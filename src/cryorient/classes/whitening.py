@@ -1,0 +1,99 @@
+"""Stage 1: the low frequencies of every image, phase-flipped and in units of the noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+
+from cryorient.arrays import Array
+from cryorient.compute.memory import require_memory
+from cryorient.compute.progress import progress
+from cryorient.compute.threads import parallel_map, pieces
+from cryorient.imaging import distance_from_centre, soft_edge
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
+from cryorient.particles import Particles
+from cryorient.particles.spectra import SpectrumReader
+
+# Views are told apart by the first shells: some 20 resolution elements across a particle.
+BAND = 22
+NOISE_SAMPLE = 1000
+BACKGROUND_FROM, BACKGROUND_EDGE = 0.42, 0.14  # of the box
+IMAGES_PER_TASK = 64
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """The usable particles as spectra (n, tiles, 2, 16), in which noise has a variance of 1.
+
+    Attributes:
+        rows: (n,) their rows in the table.
+        levels: (n,) the strength of each image as stored, which was divided out.
+    """
+
+    spectra: Array
+    disc: FourierDisc
+    rows: Array
+    levels: Array
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def whiten(particles: Particles) -> Whitened:
+    reader = SpectrumReader(particles, radius=BAND)
+    disc, order = reader.disc, particles.storage_order
+    require_memory(
+        16 * disc.counted.size * len(particles),
+        f"{particles.path}: classification",
+        "classify a subset",
+    )
+    noise, power = background_spectrum(particles)
+    to_noise, to_power = (1 / disc.spread_shells(profile) for profile in (noise, power))
+    spectra = np.empty((len(particles), len(disc), 2, disc.counted.shape[1]), np.float32)
+    levels = np.empty(len(particles), np.float32)
+    with progress("Reading", len(particles)) as advance:
+
+        def read(piece: slice) -> None:
+            raw = reader.read(order[piece])
+            # Dividing c·F by |c| flips the phases.
+            flipped = raw[:, :, [REAL, IMAGINARY]] / np.sqrt(
+                np.maximum(raw[:, :, WEIGHT, None], 1e-12)
+            )
+            level = np.einsum("ntpl,ntpl,tl->n", flipped, flipped, to_power) / disc.counted.sum()
+            levels[order[piece]] = np.sqrt(np.maximum(level, 1e-30))
+            flipped /= levels[order[piece], None, None, None]
+            spectra[order[piece]] = flipped * np.sqrt(to_noise)[:, None]
+            advance(len(raw))
+
+        parallel_map(read, pieces(len(particles), IMAGES_PER_TASK))
+    reader.report_unusable("left out")
+    rows = np.flatnonzero(~reader.unusable)
+    return Whitened(
+        spectra if len(rows) == len(spectra) else spectra[rows], disc, rows, levels[rows]
+    )
+
+
+def background_spectrum(particles: Particles) -> tuple[Array, Array]:
+    """The power (shells,) of the images' corners, which is noise, and of the whole images."""
+    box, rows = particles.grid.box, particles.sample_rows(NOISE_SAMPLE)
+    disc = FourierDisc.of(box)
+    window = 1 - soft_edge(distance_from_centre(box, 2) / box, BACKGROUND_FROM, BACKGROUND_EDGE)
+
+    def powers(piece: slice) -> Array:
+        batch = particles.read(rows[piece])
+        images = batch.images[batch.usable]
+        images /= images.std(axis=(1, 2), keepdims=True)
+        background = np.tensordot(images, window / window.sum())[:, None, None]
+        corners = (images - background) * (window / np.sqrt(np.mean(window**2)))
+        transforms = fft.rfft2(np.array([corners, images])).reshape(
+            2, len(images), box * (box // 2 + 1)
+        )
+        return (np.abs(transforms[:, :, disc.rfft_index]) ** 2).sum(axis=1, dtype=float)
+
+    sums = np.sum(parallel_map(powers, pieces(len(rows), IMAGES_PER_TASK // 2)), axis=0)
+    noise, power = (
+        disc.shell_ratio(part.reshape(disc.counted.shape), disc.counted * len(rows))
+        for part in sums
+    )
+    # Clean images have no noise to speak of, and are compared as if they had a little.
+    return np.clip(noise, 0.02 * power, power), power

@@ -1,0 +1,151 @@
+"""Steerable expansions: an image as coefficients of radial functions times exp(imθ).
+
+Turning an image by α, from +x towards +y, multiplies a coefficient of order m by exp(imα), and
+mirroring it (y to −y) conjugates them all. So every in-plane alignment of two images costs one
+short Fourier series. The expansion is of the Hartley transform Re F + Im F, which is real, so
+orders m ≥ 0 suffice: the even ones come from Re F and the odd ones from Im F.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.compute.lanes import WIDTH
+from cryorient.compute.threads import pieces
+from cryorient.imaging.steerable_kernels import align_pairs, best_over_angles, shift_spectra
+
+ROWS_PER_PRODUCT = 256
+
+
+class Alignment(NamedTuple):
+    """An image matches another after it is mirrored, if `mirror`, and then turned by the angle."""
+
+    correlation: Array
+    mirror: Array
+    angle_radians: Array
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The angular order (coefficients,) of each coefficient: grouped, with the even orders first.
+
+    Coefficients are complex64 arrays (..., coefficients), and their inner product is Re Σ a·conj(b).
+    """
+
+    order_of: Array
+
+    @classmethod
+    def of(cls, counts: Mapping[int, int]) -> "Layout":
+        """From the number of coefficients of each order."""
+        orders = sorted(counts, key=lambda m: (m % 2, m))
+        return cls(np.repeat(orders, [counts[m] for m in orders]))
+
+    def __len__(self) -> int:
+        return len(self.order_of)
+
+    @cached_property
+    def starts(self) -> Array:
+        """(orders + 1,) where each order's coefficients start."""
+        return np.flatnonzero(np.diff(self.order_of, prepend=-1, append=-1))
+
+    @cached_property
+    def orders(self) -> Array:
+        return self.order_of[self.starts[:-1]]
+
+    @cached_property
+    def even_orders(self) -> int:
+        return int(np.count_nonzero(self.orders % 2 == 0))
+
+    def quarter_waves(self, angles: int) -> Array:
+        """The kernels' table for angles at the centres of equal cells. 8 divides `angles`."""
+        phases = np.outer((np.arange(angles // 4) + 0.5) * 2 * np.pi / angles, self.orders)
+        return np.stack([np.cos(phases), np.sin(phases)], axis=2).astype(np.float32)
+
+    def turned(self, coefficients: Array, mirror: Array, angle_radians: Array) -> Array:
+        """Mirror where asked, then turn. Both have the shape of the coefficients' leading axes."""
+        phases = (angle_radians[..., None] * self.orders).astype(np.float32)
+        factors = np.repeat(np.cos(phases) + 1j * np.sin(phases), np.diff(self.starts), axis=-1)
+        return factors * np.where(mirror[..., None], coefficients.conj(), coefficients)
+
+    def align(self, first: Array, second: Array, index: Array) -> Alignment:
+        """Bring rows `index` (n, k) of `second` onto each of the n rows of `first`, exactly."""
+        angles = WIDTH * math.ceil(3 * (self.orders.max() + 4) / WIDTH)
+        phases = np.outer(self.orders, 2 * np.pi * np.arange(angles) / angles)
+        waves = np.stack([np.cos(phases), np.sin(phases)], axis=1).astype(np.float32)
+        index = np.ascontiguousarray(index, np.int64)
+        found = align_pairs(
+            as_pairs(first), as_pairs(second), index, self.orders, self.starts, waves
+        )
+        return Alignment(found[0], found[1] > 0, found[2])
+
+    def best_correlations(self, images: Array, blocks: Array, angles: int) -> Array:
+        """(images, 16·blocks) with every template of `in_blocks`, at the best of these angles and mirrors."""
+        best = best_over_angles(
+            as_pairs(images), blocks, self.starts, self.even_orders, self.quarter_waves(angles)
+        )
+        return np.maximum(best[:, :, 0], best[:, :, 1]).reshape(len(images), -1)
+
+
+@dataclass(frozen=True)
+class SteerableBasis:
+    """Functions on the first tiles of a `FourierDisc`.
+
+    Attributes:
+        frequencies: (tiles, 2, 16).
+        even, odd: (samples, 2·coefficients) take Re F and Im F to pairs (real, imaginary).
+    """
+
+    frequencies: Array
+    layout: Layout
+    even: Array
+    odd: Array
+
+    @classmethod
+    def from_radial(cls, frequencies: Array, radial: Mapping[int, Array]) -> "SteerableBasis":
+        """From each order's radial functions at the samples, (samples, functions)."""
+        layout = Layout.of({m: functions.shape[1] for m, functions in radial.items()})
+        theta = np.arctan2(frequencies[:, 1], frequencies[:, 0]).reshape(-1, 1)
+        # Each sample of the half plane stands for its Friedel mate too.
+        functions = np.hstack([2 * radial[m] * np.exp(1j * int(m) * theta) for m in layout.orders])
+        even, odd = np.split(as_pairs(functions), [layout.starts[layout.even_orders]], axis=1)
+        return cls(
+            frequencies, layout, *(part.reshape(len(theta), -1).copy() for part in (even, odd))
+        )
+
+    def expand(self, spectra: Array, shifts: Array, images: Array | None = None) -> Array:
+        """Coefficients (rows, ·) of `spectra[images]`, moved by shifts (rows, 2) in fractions of the box."""
+        images = np.arange(len(spectra)) if images is None else images
+        shifts, split = np.ascontiguousarray(shifts[:, :2], np.float32), self.even.shape[1]
+        pairs = np.empty((len(images), 2 * len(self.layout)), np.float32)
+        for rows in pieces(len(images), ROWS_PER_PRODUCT):
+            real, imaginary = shift_spectra(spectra, self.frequencies, images[rows], shifts[rows])
+            np.matmul(real, self.even, out=pairs[rows, :split])
+            np.matmul(imaginary, self.odd, out=pairs[rows, split:])
+        return pairs.view(np.complex64)
+
+    def synthesise(self, coefficients: Array) -> Array:
+        """Spectra (n, tiles, 2, 16) from coefficients: the inverse of `expand`, in an orthonormal basis."""
+        even, odd = np.split(
+            as_pairs(coefficients).reshape(len(coefficients), -1) / 2, [self.even.shape[1]], axis=1
+        )
+        planes = [
+            part.reshape(len(coefficients), -1, WIDTH)
+            for part in (even @ self.even.T, odd @ self.odd.T)
+        ]
+        return np.stack(planes, axis=2)
+
+
+def as_pairs(coefficients: Array) -> Array:
+    """Complex (..., n) as float32 (..., n, 2)."""
+    return np.ascontiguousarray(coefficients, np.complex64)[..., None].view(np.float32)
+
+
+def in_blocks(templates: Array) -> Array:
+    """Coefficients (n, ·) laid across the lanes, (blocks, ·, 2, 16), and padded with zeros."""
+    padded = np.pad(as_pairs(templates), ((0, -len(templates) % WIDTH), (0, 0), (0, 0)))
+    return np.ascontiguousarray(padded.reshape(-1, WIDTH, *padded.shape[1:]).transpose(0, 2, 3, 1))

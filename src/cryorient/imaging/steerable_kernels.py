@@ -1,0 +1,243 @@
+"""The inner loops of steerable expansion and correlation.
+
+Coefficients are float32 pairs (real, imaginary), grouped by order with the even orders first.
+Templates lie across the lanes, in blocks (blocks, coefficients, 2, 16). Against them, `waves`
+(angles / 4, orders, cos or sin) holds only a quarter of the angles; symmetry gives the rest.
+"""
+
+import math
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.compute.lanes import (
+    WIDTH,
+    Lanes,
+    if_greater,
+    inline,
+    kernel,
+    largest,
+    load,
+    rotate_phase,
+    spread,
+    store,
+)
+from cryorient.imaging.disc import IMAGINARY, REAL
+
+LOWEST = np.float32(-1e30)
+
+Quad = tuple[Lanes, Lanes, Lanes, Lanes]
+
+
+@kernel
+def shift_spectra(spectra: Array, frequencies: Array, images: Array, shifts: Array) -> Array:
+    """Spectrum `images[row]` moved by `shifts[row]`: (real or imaginary, rows, samples)."""
+    out = np.empty((2, len(images), len(frequencies) * WIDTH), np.float32)
+    for row, image in enumerate(images):
+        for tile in range(len(frequencies)):
+            kx, ky = load(frequencies, (tile, 0)), load(frequencies, (tile, 1))
+            real, imaginary = rotate_phase(
+                load(spectra, (image, tile, REAL)),
+                load(spectra, (image, tile, IMAGINARY)),
+                kx * -shifts[row, 0] - ky * shifts[row, 1],
+            )
+            store(out, (0, row, tile * WIDTH), real)
+            store(out, (1, row, tile * WIDTH), imaginary)
+    return out
+
+
+@inline
+def _maximum(a: Lanes, b: Lanes) -> Lanes:
+    return if_greater(a, b, a, b)
+
+
+@inline
+def _fill_terms(
+    terms: Array, images: Array, image: int, templates: Array, block: int, starts: Array
+) -> None:
+    """For each order, Σ t·a and Σ conj(t)·a of a block of templates t with one image a."""
+    for m in range(len(terms)):
+        rr = ii = ri = ir = spread(0)
+        for q in range(np.uint64(starts[m]), np.uint64(starts[m + 1])):
+            real, imaginary = load(templates, (block, q, 0)), load(templates, (block, q, 1))
+            u, v = images[image, q, 0], images[image, q, 1]
+            rr, ii, ri, ir = (
+                rr + real * u,
+                ii + imaginary * v,
+                ri + real * v,
+                ir + imaginary * u,
+            )
+        store(terms, (m, 0), rr - ii)
+        store(terms, (m, 1), ri + ir)
+        store(terms, (m, 2), rr + ii)
+        store(terms, (m, 3), ri - ir)
+
+
+@inline
+def _add_order(sums: Quad, terms: Array, waves: Array, psi: int, m: int) -> Quad:
+    cos, sin = waves[np.uint64(psi), np.uint64(m), 0], waves[np.uint64(psi), np.uint64(m), 1]
+    return (
+        sums[0] + load(terms, (m, 0)) * cos,
+        sums[1] + load(terms, (m, 1)) * sin,
+        sums[2] + load(terms, (m, 2)) * cos,
+        sums[3] + load(terms, (m, 3)) * sin,
+    )
+
+
+@inline
+def _series(terms: Array, waves: Array, psi: int, first: int, last: int) -> tuple[Quad, Quad]:
+    """Cosine and sine sums over some orders, for the views and their opposites, at two angles."""
+    here = next_angle = (spread(0), spread(0), spread(0), spread(0))
+    for m in range(first, last):
+        here = _add_order(here, terms, waves, psi, m)
+        next_angle = _add_order(next_angle, terms, waves, psi + 1, m)
+    return here, next_angle
+
+
+@inline
+def _record(
+    best: Array,
+    numbers: Array,
+    block: int,
+    side: int,
+    psi: int,
+    sums: Quad,
+    offset: Lanes,
+    number: Lanes,
+) -> Lanes:
+    """The even and odd sums at ψ give the cells ψ, π − ψ, π + ψ and −ψ. Returns their best."""
+    even_cos, even_sin, odd_cos, odd_sin = sums
+    half = best.shape[2] // 2
+    even_forward, even_back = even_cos + offset - even_sin, even_cos + offset + even_sin
+    odd_forward, odd_back = odd_cos - odd_sin, odd_cos + odd_sin
+    angles = (psi, half - 1 - psi, half + psi, 2 * half - 1 - psi)
+    scores = (
+        even_forward + odd_forward,
+        even_back - odd_back,
+        even_forward - odd_forward,
+        even_back + odd_back,
+    )
+    for i in range(4):
+        cell = (block, side, angles[i])
+        old = load(best, cell)
+        store(numbers, cell, if_greater(scores[i], old, number, load(numbers, cell)))
+        store(best, cell, _maximum(scores[i], old))
+    return _maximum(_maximum(scores[0], scores[1]), _maximum(scores[2], scores[3]))
+
+
+@kernel
+def score_cells(
+    image: Array,
+    offsets: Array,
+    shifts: Array,
+    templates: Array,
+    starts: Array,
+    even_orders: int,
+    waves: Array,
+) -> tuple[Array, Array, Array]:
+    """Each cell's best score over the shifts, that shift's number, and each shift's best."""
+    quarter, orders = waves.shape[:2]
+    best = np.full((len(templates), 2, 4 * quarter, WIDTH), LOWEST)
+    numbers = np.zeros_like(best)
+    by_shift = np.full((len(shifts), WIDTH), LOWEST)
+    terms = np.empty((orders, 4, WIDTH), np.float32)
+    for block in range(len(templates)):
+        for shift in range(np.uint64(len(shifts))):
+            _fill_terms(terms, image, shift, templates, block, starts)
+            direct = load(offsets, (block, 0)) + shifts[shift, 2]
+            opposite = load(offsets, (block, 1)) + shifts[shift, 2]
+            top, number = load(by_shift, (shift,)), spread(shift)
+            for psi in range(0, quarter, 2):
+                a, b = _series(terms, waves, psi, 0, even_orders)
+                c, d = _series(terms, waves, psi, even_orders, orders)
+                top = _maximum(
+                    top, _record(best, numbers, block, 0, psi, a[:2] + c[:2], direct, number)
+                )
+                top = _maximum(
+                    top, _record(best, numbers, block, 1, psi, a[2:] + c[2:], opposite, number)
+                )
+                top = _maximum(
+                    top, _record(best, numbers, block, 0, psi + 1, b[:2] + d[:2], direct, number)
+                )
+                top = _maximum(
+                    top, _record(best, numbers, block, 1, psi + 1, b[2:] + d[2:], opposite, number)
+                )
+            store(by_shift, (shift,), top)
+    return best, numbers, by_shift
+
+
+@kernel
+def best_over_angles(
+    images: Array, templates: Array, starts: Array, even_orders: int, waves: Array
+) -> Array:
+    """(images, blocks, 2, 16) the best correlation of each image with each template and mirror."""
+    quarter, orders = waves.shape[:2]
+    best = np.empty((len(images), len(templates), 2, WIDTH), np.float32)
+    terms = np.empty((orders, 4, WIDTH), np.float32)
+    for block in range(len(templates)):
+        for image in range(np.uint64(len(images))):
+            _fill_terms(terms, images, image, templates, block, starts)
+            direct = opposite = spread(LOWEST)
+            for psi in range(0, quarter, 2):
+                a, b = _series(terms, waves, psi, 0, even_orders)
+                c, d = _series(terms, waves, psi, even_orders, orders)
+                direct = _maximum(
+                    direct, _maximum(_best_of_four(a[:2] + c[:2]), _best_of_four(b[:2] + d[:2]))
+                )
+                opposite = _maximum(
+                    opposite, _maximum(_best_of_four(a[2:] + c[2:]), _best_of_four(b[2:] + d[2:]))
+                )
+            store(best, (image, block, 0), direct)
+            store(best, (image, block, 1), opposite)
+    return best
+
+
+@inline
+def _best_of_four(sums: Quad) -> Lanes:
+    even_cos, even_sin, odd_cos, odd_sin = sums
+    forward, back = odd_cos - odd_sin, odd_cos + odd_sin
+    return _maximum(
+        even_cos - even_sin + _maximum(forward, 0 - forward),
+        even_cos + even_sin + _maximum(back, 0 - back),
+    )
+
+
+@kernel
+def align_pairs(
+    first: Array, second: Array, index: Array, orders: Array, starts: Array, waves: Array
+) -> Array:
+    """For row i of `first` and each row `index[i]` of `second`: correlation, mirror and angle.
+
+    `waves` is (orders, cos or sin, angles). The best angle is polished by a parabola.
+    """
+    angles = waves.shape[2]
+    out = np.empty((3, *index.shape), np.float32)
+    terms, scores = np.empty((len(orders), 4), np.float32), np.empty((2, angles), np.float32)
+    steps = np.arange(WIDTH).astype(np.float32)
+    for i, k in np.ndindex(index.shape):
+        a, b = first[i], second[index[i, k]]
+        for m in range(len(orders)):
+            rr = ii = ri = ir = np.float32(0)
+            for q in range(np.uint64(starts[m]), np.uint64(starts[m + 1])):
+                rr, ii = rr + a[q, 0] * b[q, 0], ii + a[q, 1] * b[q, 1]
+                ri, ir = ri + a[q, 0] * b[q, 1], ir + a[q, 1] * b[q, 0]
+            terms[m, 0], terms[m, 1], terms[m, 2], terms[m, 3] = rr + ii, ir - ri, rr - ii, ir + ri
+        top, where = spread(LOWEST), spread(0)
+        for angle in range(0, angles, WIDTH):
+            direct = mirrored = spread(0)
+            for m in range(np.uint64(len(orders))):
+                cos, sin = load(waves, (m, 0, angle)), load(waves, (m, 1, angle))
+                direct += cos * terms[m, 0] + sin * terms[m, 1]
+                mirrored += cos * terms[m, 2] + sin * terms[m, 3]
+            store(scores, (0, angle), direct)
+            store(scores, (1, angle), mirrored)
+            own = load(steps, (0,)) + angle + if_greater(mirrored, direct, angles, 0)
+            where = if_greater(_maximum(direct, mirrored), top, own, where)
+            top = _maximum(top, _maximum(direct, mirrored))
+        peak = largest(top)
+        mirror, angle = divmod(int(largest(if_greater(peak, top, 0, where))), angles)
+        before, after = scores[mirror, angle - 1], scores[mirror, (angle + 1) % angles]
+        offset = (after - before) / max(2 * (2 * peak - before - after), 1e-20)
+        out[0, i, k], out[1, i, k] = peak + (after - before) * offset / 4, mirror
+        out[2, i, k] = (angle + offset) * 2 * math.pi / angles
+    return out

@@ -1,0 +1,84 @@
+"""`classify`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from cryorient.arrays import Array, PathArg
+from cryorient.cesped.entry import symmetry_for
+from cryorient.classes.accuracy import viewing_angles_degrees
+from cryorient.classes.classification import Classification, Method, classify_particles
+from cryorient.classes.tables import class_table, classified_particles
+from cryorient.compute.outputs import files_in, staged
+from cryorient.compute.threads import use_threads
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup
+from cryorient.particles import Particles
+from cryorient.particles.mrc import write_stack
+from cryorient.particles.reading import as_particles
+from cryorient.particles.relion import write_relion
+
+NEIGHBOURS_VERSION = 1
+CLASS_FILES = ("neighbours.npz", "classes.mrcs", "classes.star", "particles.star", "report.html")
+AVERAGES_FILE = "averages.mrcs"
+
+
+def classify(
+    particles: Particles | PathArg,
+    output: PathArg | None = None,
+    *,
+    method: Method = "vdm",
+    neighbours: int | None = None,
+    classes: int | None = None,
+    all_averages: bool = False,
+    symmetry: str | PointGroup | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> Classification:
+    """Centre particles, find those of one view, and average them. It needs no reference.
+
+    Args:
+        neighbours, classes: how many. The defaults are 40 and 36, or fewer for a small set.
+        all_averages: also write `averages.mrcs`, with one denoised average for every image.
+        symmetry: only for the report's comparison with poses that the input has.
+    """
+    names = [AVERAGES_FILE] * all_averages + list(CLASS_FILES)
+    with use_threads(threads):
+        particles = as_particles(particles)
+        group = symmetry_for(particles, symmetry) if output and particles.has_poses else None
+        with staged(files_in(output, names), overwrite=overwrite, inputs=particles.files) as drafts:
+            result = classify_particles(particles, method, neighbours, classes, seed)
+            if drafts and all_averages:
+                write_stack(drafts[0], result.image_averages(), len(particles), particles.grid)
+            if drafts:
+                _write(result, group, drafts[-len(CLASS_FILES) :])
+    return result
+
+
+def _write(result: Classification, group: PointGroup | None, paths: Sequence[Path]) -> None:
+    from cryorient.report.classes import classification_report  # Matplotlib is slow to import
+
+    neighbours, stack, classes, particles, report = paths
+    with neighbours.open("wb") as file:
+        np.savez(
+            file, allow_pickle=False, format_version=NEIGHBOURS_VERSION, **result.neighbour_arrays()
+        )
+    write_stack(stack, [result.averages], len(result.averages), result.particles.grid)
+    write_relion(classes, class_table(result, CLASS_FILES[1]), root=None)
+    classified_particles(result).write(particles)
+    angles: dict[str, Array] = {}
+    if group:
+        with suppress(InputError):  # poses that cannot be read are no reason to lose the classes
+            views = result.particles.poses.rotations[result.whitened.rows, :, 2]
+            stages = {"By the invariant distance": result.invariant}
+            stages |= (
+                {"After vector diffusion": result.neighbours} if result.method == "vdm" else {}
+            )
+            angles = {
+                name: viewing_angles_degrees(found, views, group) for name, found in stages.items()
+            }
+    page = classification_report(result, angles, group.name if group else None)
+    report.write_text(page, encoding="utf-8", errors="replace")
