@@ -1,6 +1,6 @@
 """Time cryorient beside its peers, as whole processes, and print accuracy and ratios.
 
-    python benchmarks/run.py [CASE ...] [--cesped PYTHON] [--work FOLDER]
+    python benchmarks/run.py [CASE ...] [--cesped PYTHON] [--aspire PYTHON] [--work FOLDER]
 
 docs/benchmarks.md describes the cases and has the current figures.
 """
@@ -12,11 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import classes
 import tables
-from timing import CRYORIENT, MPIRUN, run, timed
+from timing import CRYORIENT, MPIRUN, REFEREE, run, timed
 
 HERE = Path(__file__).resolve().parent
-REFEREE = HERE.parents[1] / "shared" / "referee"
+SHARED = ["betagal", "gpcr", "kinase-large", "betagal-picks"]
+SHARED += ["ribosome-64", "ribosome-ctf", "ribosome-200", "ribosome-40k"]
 # Cases that need nothing but cryorient. Any other name is built by the referee's make_case.py.
 SIMULATED = {
     "simulated-small": "--symmetry C2 --particles 1000 --box 64 --snr 0.05",
@@ -25,7 +27,7 @@ SIMULATED = {
 
 
 def build(name, folder, seed):
-    if (folder / "info_1.json").exists():
+    if (folder / "info_0.json").exists():
         return
     if name in SIMULATED:
         run([*CRYORIENT, "simulate", "-o", folder, "--seed", seed, *SIMULATED[name].split()])
@@ -77,13 +79,27 @@ def evaluation(entry, out, cesped_python):
         print(f"    {key:32} ours {metrics[key]:9.4f}  cesped {value:9.4f}")
 
 
+def measure(name, out, arguments):
+    if name == "tables":
+        return tables.compare(out)
+    if name == "betagal-picks":
+        return classes.experimental(out)
+    entry = Path(arguments.work or out).resolve() / name
+    build(name, entry, arguments.seed)
+    if name.startswith("ribosome"):
+        return classes.compare(entry, out, arguments.aspire and arguments.aspire.absolute())
+    poses_and_map(entry, out)
+    return arguments.cesped and evaluation(entry, out, arguments.cesped.absolute())
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    usual = ["betagal", "gpcr", "kinase-large"] if REFEREE.exists() else []
+    usual = SHARED if REFEREE.exists() else []
     parser.add_argument("cases", nargs="*", default=[*usual, *SIMULATED, "tables"])
     parser.add_argument("--cesped", type=Path, help="the Python of an environment with cesped")
+    parser.add_argument("--aspire", type=Path, help="the Python of an environment with ASPIRE")
     parser.add_argument("--work", type=Path, help="keep the cases here, and reuse them")
     parser.add_argument("--seed", type=int, default=0, help="of the simulated cases")
     arguments = parser.parse_args()
@@ -93,14 +109,7 @@ def main():
     for name in arguments.cases:
         print(name)
         with tempfile.TemporaryDirectory() as scratch:
-            if name == "tables":
-                tables.compare(Path(scratch))
-                continue
-            entry = Path(arguments.work or scratch).resolve() / name
-            build(name, entry, arguments.seed)
-            poses_and_map(entry, Path(scratch))
-            if arguments.cesped:
-                evaluation(entry, Path(scratch), arguments.cesped.absolute())
+            measure(name, Path(scratch), arguments)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
+REFEREE = Path(__file__).resolve().parents[2] / "shared" / "referee"
 CRYORIENT = [sys.executable, "-m", "cryorient"]
 MPIRUN = ["mpirun", "--oversubscribe", "--mca", "btl", "self,vader"]
 if os.geteuid() == 0:

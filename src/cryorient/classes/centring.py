@@ -26,8 +26,8 @@ FARTHEST = 0.22
 # Picks that scatter less than this are left alone: moving them would only add noise.
 CENTRED = 0.006
 MEAN_STEP, WIDE_STEP, NEAR_STEP = 0.025, 0.022, 0.012
-MEAN_ROUNDS, NEIGHBOUR_ROUNDS = 6, 2
-CLASS_ROUNDS_ARE_WIDE = (True, True, False) * 3
+MEAN_ROUNDS, NEIGHBOUR_ROUNDS = 6, 4
+CLASS_ROUNDS_ARE_WIDE = (True, True, False) * 2
 TRAINING_IMAGES, FOLDS = 2400, 4
 IMAGES_PER_CLASS, MOST_CLASSES = 30, 48
 NEIGHBOURS, LANDMARKS = 20, 160
@@ -58,7 +58,7 @@ def centre(whitened: Whitened, seed: int = 0) -> Array:
             components, images, diffusion_neighbours(graph, NEIGHBOURS, seed)[0]
         )
         templates = spread_seeds(
-            components.basis.layout, means[round_::2], min(LANDMARKS, len(sample) // 6)
+            components.basis.layout, means[round_ % 2 :: 2], min(LANDMARKS, len(sample) // 6)
         )
         chosen = whitened if round_ + 1 == NEIGHBOUR_ROUNDS else sample
         origins = np.empty((len(chosen), 2))

@@ -59,12 +59,12 @@ def class_offsets(
         for b in [b for b in np.argsort(-likeness) if b != a and sizes[b]][:PARTNERS]:
             best = found.correlation[:, b].argmax()
             # Class a, moved by the shift, is class b turned: offset_a − turn·offset_b = −shift.
-            equation = np.zeros((2, classes, 2))
-            equation[:, a], equation[:, b] = (
+            terms = np.zeros((2, classes, 2))
+            terms[:, a], terms[:, b] = (
                 np.eye(2),
                 -plane_transforms(found.mirror[best, b], found.angle_radians[best, b]),
             )
-            equation = equation.reshape(2, -1)
+            equation = terms.reshape(2, -1)
             precision = 1 / ((UNLIKENESS_ERROR * (1 - likeness[b])) ** 2 + STEP**2 / 7)
             normal_matrix += precision * equation.T @ equation
             right_side -= precision * shifts[best] @ equation

@@ -7,7 +7,7 @@ band. The covariance of all their rotations and mirrors is then block-diagonal b
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import fft
 
 from cryorient.arrays import Array
 from cryorient.classes.whitening import Whitened
@@ -61,8 +61,15 @@ def fourier_bessel_functions(disc: FourierDisc) -> dict[int, Array]:
     distances = (np.arange(32) + 0.5) * SUPPORT / 32
     measure = np.sqrt(2 * np.pi * distances * SUPPORT / 32)
     functions = {}
-    for m in range(int(2 * np.pi * SUPPORT * radii.max())):
-        waves = special.jv(m, 2 * np.pi * np.outer(distinct, distances)) * measure
+    # J_m(x) is coefficient m of the Fourier series of exp(i·x·sin θ). That gives every order at once.
+    arguments, angles = (
+        2 * np.pi * np.outer(distinct, distances),
+        4 * int(2 * np.pi * SUPPORT * radii.max()),
+    )
+    circle = np.sin(2 * np.pi * np.arange(angles) / angles)
+    bessel = fft.fft(np.exp(1j * arguments[..., None] * circle), norm="forward").real
+    for m in range(angles // 4):
+        waves = bessel[:, :, m] * measure
         _, concentration, axes = np.linalg.svd(
             waves * np.sqrt(members)[:, None], full_matrices=False
         )

@@ -39,7 +39,7 @@ def demo(
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Simulate a molecule, then train, predict, evaluate and write a report."""
+    """Simulate a molecule, then classify, train, predict and evaluate it, with reports."""
     result = cryorient.demo(output, seed=seed, threads=threads, overwrite=overwrite)
     printing.show(result.to_dict(), printing.evaluation, json, output / "report.html")
 

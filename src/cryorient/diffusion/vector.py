@@ -16,7 +16,7 @@ from cryorient.errors import InputError
 
 SKETCH_FEATURES = 192
 CANDIDATES_PER_NEIGHBOUR = 3
-EXACT_UP_TO = 3000
+EXACT_UP_TO = 1000
 PAIRS_PER_TASK = 1 << 16
 
 
@@ -133,7 +133,7 @@ class VectorDiffusionMap(SpectralMap):
             candidates = others + (others >= np.arange(nodes)[:, None])
         else:
             count = min(CANDIDATES_PER_NEIGHBOUR * k + 30, nodes - 1)
-            candidates = nearest_rows(self._sketch(), count, exact_up_to=EXACT_UP_TO)
+            candidates = nearest_rows(self._sketch(), count, exact_up_to=4 * EXACT_UP_TO)
         distances = self.distances(np.arange(nodes)[:, None], candidates)
         best = np.argsort(distances, axis=1)[:, :k]
         return np.take_along_axis(distances, best, axis=1), np.take_along_axis(

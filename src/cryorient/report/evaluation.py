@@ -1,5 +1,7 @@
 """The report of `evaluate`, `benchmark` and `demo`."""
 
+from collections.abc import Mapping
+
 from cryorient.cesped.evaluation import Evaluation
 from cryorient.report import plots
 from cryorient.report.page import render
@@ -11,7 +13,7 @@ COMPARISONS = {
 }
 
 
-def evaluation_report(evaluation: Evaluation) -> str:
+def evaluation_report(evaluation: Evaluation, links: Mapping[str, str]) -> str:
     errors = evaluation.pooled_errors
     curves = {
         title: {label: getattr(scores, name).fsc for name, label in COMPARISONS.items()}
@@ -28,6 +30,7 @@ def evaluation_report(evaluation: Evaluation) -> str:
         "evaluation.html",
         own=evaluation.to_dict()["cryorient"],
         cesped=evaluation.cesped_metrics(),
+        links=links,
         comparisons=COMPARISONS,
         grid=evaluation.mask.grid,
         histogram=plots.error_histogram(errors.angle_degrees),

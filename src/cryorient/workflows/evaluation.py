@@ -1,7 +1,7 @@
 """`evaluate` and `benchmark`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cryorient.arrays import PathArg
@@ -68,6 +68,7 @@ def benchmark(
     prediction_type: PredictionType = "SO3xR2",
     confidence_weights: bool = True,
     box: int | None = None,
+    links: Mapping[str, str] | None = None,
     seed: int = 0,
     threads: int | None = None,
     overwrite: bool = False,
@@ -75,6 +76,7 @@ def benchmark(
     """Train on each half, predict the other, and evaluate. The options are those of each step.
 
     `model_h.safetensors` is trained on half h, and `predictions_h.star` holds half h's particles.
+    `links` are titles and addresses of other pages for the report to point to.
     """
     check_prediction_type(prediction_type)
     with use_threads(threads):
@@ -99,11 +101,13 @@ def benchmark(
                 box=box,
             )
             if drafts:
-                _write_evaluation(evaluation, drafts[-len(EVALUATION_FILES) :])
+                _write_evaluation(evaluation, drafts[-len(EVALUATION_FILES) :], links)
     return evaluation
 
 
-def _write_evaluation(evaluation: Evaluation, paths: Sequence[Path]) -> None:
+def _write_evaluation(
+    evaluation: Evaluation, paths: Sequence[Path], links: Mapping[str, str] | None = None
+) -> None:
     from cryorient.report.evaluation import evaluation_report  # Matplotlib is slow to import
 
     *map_paths, report, metrics = paths
@@ -111,5 +115,7 @@ def _write_evaluation(evaluation: Evaluation, paths: Sequence[Path]) -> None:
     maps = (one for pair in pairs for one in (pair.first, pair.second, pair.mean))
     for path, one in zip(map_paths, maps, strict=True):
         one.write(path)
-    report.write_text(evaluation_report(evaluation), encoding="utf-8", errors="replace")
+    report.write_text(
+        evaluation_report(evaluation, links or {}), encoding="utf-8", errors="replace"
+    )
     write_json(metrics, evaluation.to_dict())

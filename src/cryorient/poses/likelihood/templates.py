@@ -72,7 +72,7 @@ def compress_templates(
     energies, directions = np.linalg.eigh(weighted.transpose(0, 2, 1) @ weighted)
     kept = _strongest(energies * copies[:, None])
     on_views, radial = {}, {}
-    for m in np.flatnonzero(kept.any(axis=1)):
+    for m in np.flatnonzero(kept.any(axis=1)).tolist():
         on_views[m] = weighted[m] @ directions[m][:, kept[m]] / np.sqrt(energies[m, kept[m]])
         radial[m] = copies[m] * ring_of_sample @ (stacked[m].T @ on_views[m])
     basis = SteerableBasis.from_radial(disc.frequencies[:tiles], radial)
