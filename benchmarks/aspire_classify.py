@@ -1,4 +1,4 @@
-"""Run ASPIRE's class averaging, in ASPIRE's own environment, and print how long its neighbours took.
+"""Run ASPIRE's class averaging in its own environment, and print how long the neighbours took.
 
 python aspire_classify.py PARTICLES.star NEIGHBOURS AVERAGES OUTPUT.npz
 """

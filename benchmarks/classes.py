@@ -42,7 +42,8 @@ def compare(case, out, aspire_python):
         }
         for name, images in averages.items():
             pairs = zip(at_64_pixels(images), at_64_pixels(clean), strict=True)
-            misfit = np.mean([1 - np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in pairs])
+            # ASPIRE's phase flip makes protein dark, which should not count against it.
+            misfit = np.mean([1 - abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) for a, b in pairs])
             print(f"  1 − correlation of {name} averages with the clean projections: {misfit:.3f}")
 
 

@@ -30,6 +30,8 @@ def test_the_demo(tmp_path, cli):
         cli("score", tmp_path / "predictions_1.star", tmp_path / "entry/particles_1.star", "--json")
     )
     assert again == pytest.approx(metrics["cryorient"]["poses_by_half"][1], abs=1e-4)
+    assert 'href="classes/report.html"' in (tmp_path / "report.html").read_text()
+    assert "After vector diffusion" in (tmp_path / "classes" / "report.html").read_text()
     assert "already exists" in cli.refuses("demo", "-o", tmp_path)
 
 

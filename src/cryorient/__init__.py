@@ -1,4 +1,4 @@
-"""Predict and score the poses of single-particle cryo-EM images.
+"""Pose prediction, scoring and class averaging for single-particle cryo-EM.
 
 The public names are listed in `__init__.pyi`. Each is imported when it is first used, so a command
 pays only for the libraries that it needs.

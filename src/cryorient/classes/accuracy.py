@@ -10,7 +10,7 @@ MOST_IMAGES = 10_000
 
 
 def viewing_angles_degrees(neighbours: Neighbours, views: Array, group: PointGroup) -> Array:
-    """Between the true views (n, 3) of images and of their neighbours, for a sample of the images."""
+    """Between the true views (n, 3) of a sample of the images and those of their neighbours."""
     rows = np.arange(0, len(views), -(-len(views) // MOST_IMAGES))
     found = neighbours[rows]
     others = views[found.index] * np.where(found.mirror, -1, 1)[..., None]

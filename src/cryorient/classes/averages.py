@@ -1,7 +1,7 @@
 """Stage 6: averages of aligned images, weighted by the CTF.
 
-An average is Σ c·F / (Σ c² + noise / signal). Alternate members go to two half sums, whose agreement
-gives that ratio in each shell.
+An average is Σ c·F / (Σ c² + noise / signal). Alternate members go to two half sums, whose
+agreement gives that ratio in each shell.
 """
 
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class _Averager:
     def finish(
         self, sums: Array, weights: Array, output: Grid, origins: Array | None = None
     ) -> Array:
-        """Averages from half sums (n, 2, box, box) and (n, 2, shells), moved back to any origins."""
+        """From half sums (n, 2, box, box) and weights (n, 2, shells). `origins` are put back."""
         disc, box = self._disc, self.grid.box
         radius = distance_from_centre(box, 2) / box
         edge = ((box - 1) // 2 - 1) / box  # as far as `add_turned` reaches
@@ -186,7 +186,7 @@ def neighbour_averages(
 def add_turned(
     sums: Array, targets: Array, images: Array, sources: Array, transforms: Array
 ) -> None:
-    """Add `images[sources[i]]`, under its 2×2 transform, to `sums[targets[i]]` within the inscribed disc."""
+    """Add `images[sources[i]]`, under a 2×2 transform, to the inner disc of `sums[targets[i]]`."""
     middle = images.shape[1] // 2
     reach = (images.shape[1] - 1) // 2 - 1
     for i in range(len(targets)):

@@ -141,7 +141,7 @@ def _match(
 ) -> tuple[Array, Array, Array]:
     """Try shifts over the whole prior, or around some origins.
 
-    Returns the origins (n, 2), what the posterior adds to their mean square, and the best templates.
+    Returns origins (n, 2), what the posterior adds to their mean square, and the best templates.
     """
     sd = np.sqrt(variance)
     step = min(WIDE_STEP if around is None else NEAR_STEP, 1.5 * sd)

@@ -1,8 +1,9 @@
 """Bring class averages to one centre.
 
 Matching images to classes centres each image on its class, but leaves every class with an offset
-of its own. Three things fix those. Picks scatter about a particle's middle, so a class's mean origin
-should be zero; so should its centre of mass; and classes that look alike should match with no shift.
+of its own. Three things fix those. Picks scatter about a particle's middle, so a class's mean
+origin should be zero. So should its centre of mass. And classes that look alike should match with
+no shift.
 """
 
 import numpy as np

@@ -89,7 +89,7 @@ class Classification:
         }
 
     def image_averages(self) -> Iterator[Array]:
-        """Batches of one denoised image for each row of the table; blank for an unusable particle."""
+        """Batches of one denoised image for each row of the table; blank where it is unusable."""
         rows, start, written = self.whitened.rows, 0, 0
         for batch in neighbour_averages(
             self.particles, self.whitened, self.origins, self.neighbours
@@ -169,7 +169,8 @@ def _counts(
     """The numbers of neighbours and of classes: those asked for, or what suits so many images."""
     if images < MIN_IMAGES_TO_CLASSIFY:
         raise InputError(
-            f"{particles.path}: has too few usable images to classify: {images}, of at least {MIN_IMAGES_TO_CLASSIFY}"
+            f"{particles.path}: has too few usable images to classify: "
+            f"{images}, of at least {MIN_IMAGES_TO_CLASSIFY}"
         )
     if neighbours is None:
         neighbours = int(np.clip(images // IMAGES_PER_NEIGHBOUR, 10, USUAL_NEIGHBOURS))
@@ -181,7 +182,8 @@ def _counts(
     ):
         if not 1 <= count <= (most := min(most, images // 2)):
             raise InputError(
-                f"{particles.path}: {option} must be from 1 to {most} for {images:,} images, not {count}"
+                f"{particles.path}: {option} must be from 1 to {most} "
+                f"for {images:,} images, not {count}"
             )
     return neighbours, classes
 

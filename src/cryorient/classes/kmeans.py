@@ -16,7 +16,7 @@ IMAGES_PER_TASK = 512
 
 @dataclass(frozen=True)
 class Assignment:
-    """Each image's class (n,). It matches the class after it is mirrored, if `mirror`, and turned."""
+    """Each image's class (n,), which it matches after it is mirrored, if `mirror`, and turned."""
 
     label: Array
     mirror: Array

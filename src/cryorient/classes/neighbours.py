@@ -55,7 +55,7 @@ def for_comparison(components: Components, images: Array) -> Array:
 
 
 def rank(layout: Layout, images: Array, candidates: Array, k: int) -> Neighbours:
-    """The best k of each image's candidates (n, more), aligned exactly. Repeats and itself go last."""
+    """The best k of each image's candidates (n, more) by exact d_RID, less repeats and itself."""
 
     def best(rows: slice) -> tuple[Array, ...]:
         index = np.sort(candidates[rows], axis=1)
@@ -78,7 +78,7 @@ def rank(layout: Layout, images: Array, candidates: Array, k: int) -> Neighbours
 def invariant_neighbours(
     components: Components, images: Array, k: int, seed: int = 0
 ) -> Neighbours:
-    """The k nearest by d_RID, of coefficients from `Components.expand`. Large sets are searched approximately."""
+    """The k nearest by d_RID, of coefficients from `Components`. In large sets, approximately."""
     layout, weighted = components.basis.layout, for_comparison(components, images)
     if len(images) > ALL_PAIRS_UP_TO:
         found = rank(
@@ -116,7 +116,7 @@ def diffusion_neighbours(graph: Neighbours, k: int, seed: int = 0) -> tuple[Neig
     )
     vdm.fit(Graph.from_neighbours(graph.index, transforms=graph.transforms))
     index = vdm.kneighbors(k)[1]
-    # The eigenvectors of frequency m steer like coefficients of order m, so they align the same way.
+    # The eigenvectors of frequency m steer like coefficients of order m, and so align alike.
     layout = Layout.of(dict.fromkeys(range(1, FREQUENCIES + 1), count))
     steerable = np.hstack(
         [vdm.coordinates_[m - 1, :, 0] + 1j * vdm.coordinates_[m - 1, :, 1] for m in layout.orders]
@@ -143,7 +143,7 @@ def triplet_consistency(components: Components, images: Array, neighbours: Neigh
     """(n,) from 0 to 1: how well O_ij·O_jk·O_ki ≈ I holds among each image's neighbours j and k.
 
     It is the correlation of j and k when both are aligned to i, over their correlation when they
-    are aligned to each other. So a symmetric view, which has several right alignments, loses nothing.
+    are aligned to each other. So a symmetric view, with several right alignments, loses nothing.
     """
     layout, weighted = components.basis.layout, for_comparison(components, images)
 

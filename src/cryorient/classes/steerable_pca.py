@@ -61,7 +61,7 @@ def fourier_bessel_functions(disc: FourierDisc) -> dict[int, Array]:
     distances = (np.arange(32) + 0.5) * SUPPORT / 32
     measure = np.sqrt(2 * np.pi * distances * SUPPORT / 32)
     functions = {}
-    # J_m(x) is coefficient m of the Fourier series of exp(i·x·sin θ). That gives every order at once.
+    # J_m(x) is coefficient m of the Fourier series of exp(i·x·sin θ). One FFT gives every order.
     arguments, angles = (
         2 * np.pi * np.outer(distinct, distances),
         4 * int(2 * np.pi * SUPPORT * radii.max()),

@@ -19,6 +19,7 @@ BAND = 22
 NOISE_SAMPLE = 1000
 BACKGROUND_FROM, BACKGROUND_EDGE = 0.42, 0.14  # of the box
 IMAGES_PER_TASK = 64
+BYTES_PER_IMAGE = 30e3  # at the peak of a whole classification
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def whiten(particles: Particles) -> Whitened:
     reader = SpectrumReader(particles, radius=BAND)
     disc, order = reader.disc, particles.storage_order
     require_memory(
-        16 * disc.counted.size * len(particles),
+        BYTES_PER_IMAGE * len(particles),
         f"{particles.path}: classification",
         "classify a subset",
     )

@@ -28,7 +28,7 @@ def _program(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Predict and score the poses of single-particle cryo-EM images."""
+    """Pose prediction, scoring and class averaging for single-particle cryo-EM."""
 
 
 @app.command()

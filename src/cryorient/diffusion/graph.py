@@ -28,7 +28,8 @@ class Graph:
         count, transforms = len(self.weights), self.transforms
         if self.edges.shape != (count, 2) or self.weights.shape != (count,):
             raise InputError(
-                f"edges and weights must have shapes (e, 2) and (e,), not {self.edges.shape} and {self.weights.shape}"
+                f"edges and weights must have shapes (e, 2) and (e,), "
+                f"not {self.edges.shape} and {self.weights.shape}"
             )
         if not count or self.edges.min() < 0 or self.edges.max() >= self.nodes:
             raise InputError(f"there must be edges, between nodes 0 to {self.nodes - 1}")
@@ -69,7 +70,7 @@ class Graph:
         return np.bincount(self.edges.ravel(), np.repeat(weights, 2), self.nodes)
 
     def normalised(self, alpha: float) -> "NormalisedGraph":
-        """S = D^(−1/2)·W·D^(−1/2), after each weight is divided by its ends' degrees to the power alpha."""
+        """S = D^(−1/2)·W·D^(−1/2), after w_ij is divided by (deg i·deg j)^alpha."""
         weights = self.weights / self.degrees()[self.edges].prod(axis=1) ** alpha
         degrees = self.degrees(weights)
         weights = weights / np.sqrt(degrees[self.edges].prod(axis=1))

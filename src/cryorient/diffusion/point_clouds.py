@@ -30,10 +30,8 @@ def tangent_bases(points: Array, index: Array, dimension: int | None = None) -> 
             int(np.median((variance < VARIANCE_IN_TANGENT_SPACE * variance[:, -1:]).sum(axis=1)))
             + 1
         )
-    if not 1 <= dimension <= min(index.shape[1], points.shape[1]):
-        raise InputError(
-            f"the dimension must be from 1 to {min(index.shape[1], points.shape[1])}, not {dimension}"
-        )
+    if not 1 <= dimension <= (most := min(index.shape[1], points.shape[1])):
+        raise InputError(f"the dimension must be from 1 to {most}, not {dimension}")
     parts = pieces(len(points), VALUES_PER_PIECE // (index.shape[1] * points.shape[1]))
     return np.concatenate(
         [local_pca(rows)[1][:, :dimension].transpose(0, 2, 1).copy() for rows in parts]

@@ -50,7 +50,7 @@ class DiffusionMap(SpectralMap):
             normalised.matrix(), self.n_components + 1, self.tolerance, self.seed
         )
         constant = np.sqrt(normalised.degrees / normalised.degrees.sum())
-        # On a graph in several parts the eigenvalue 1 repeats. This reflection puts the constant first.
+        # On a graph in several parts, 1 repeats. This reflection puts the constant vector first.
         normal = constant @ vectors
         normal[0] += np.copysign(np.linalg.norm(normal), normal[0])
         vectors = vectors - 2 * np.outer(vectors @ normal, normal) / (normal @ normal)

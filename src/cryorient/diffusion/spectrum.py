@@ -1,7 +1,7 @@
 """The leading eigenpairs of a sparse symmetric matrix whose spectrum lies in [−1, 1].
 
-Subspace iteration with Chebyshev filters (Zhou and Saad 2007). Graph spectra come in clusters, which
-a block method resolves at once, and a block of vectors costs little more than one.
+Subspace iteration with Chebyshev filters (Zhou and Saad 2007). Graph spectra come in clusters,
+which a block method resolves at once, and a block of vectors costs little more than one.
 """
 
 import logging
@@ -26,7 +26,7 @@ LARGEST_GAIN = 2e3
 def leading_eigenpairs(
     matrix: sparse.bsr_array, count: int, tolerance: float, seed: int
 ) -> tuple[Array, Array]:
-    """The largest eigenvalues, falling, and their vectors as columns. Residuals are under the tolerance."""
+    """The largest eigenvalues, falling, and their vectors as columns, to a residual tolerance."""
     size, width = matrix.shape[0], 2 * WIDTH * math.ceil((count + SPARE_VECTORS) / (2 * WIDTH))
     if size <= max(DENSE_UP_TO, 3 * width):
         values, vectors = np.linalg.eigh(matrix.toarray().astype(float))

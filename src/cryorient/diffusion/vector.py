@@ -1,4 +1,4 @@
-"""Vector diffusion maps: paths whose transforms disagree cancel, so only consistent nodes are near."""
+"""Vector diffusion maps: paths whose transforms disagree cancel, so near means consistent."""
 
 from typing import Self
 
@@ -141,7 +141,7 @@ class VectorDiffusionMap(SpectralMap):
         )
 
     def transforms(self, first: Array, second: Array) -> Array:
-        """(..., d, d) the denoised O_ij: the orthogonal matrix nearest to block (i, j) of S^(2t)."""
+        """(..., d, d) denoised O_ij: the orthogonal matrix nearest to block (i, j) of S^(2t)."""
         return nearest_orthogonal(
             self.coordinates_[0][first] @ self.coordinates_[0][second].swapaxes(-1, -2)
         )

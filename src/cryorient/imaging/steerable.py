@@ -34,7 +34,7 @@ class Alignment(NamedTuple):
 class Layout:
     """The angular order (coefficients,) of each coefficient: grouped, with the even orders first.
 
-    Coefficients are complex64 arrays (..., coefficients), and their inner product is Re Σ a·conj(b).
+    Coefficients are complex64 arrays (..., coefficients), with the inner product Re Σ a·conj(b).
     """
 
     order_of: Array
@@ -84,7 +84,7 @@ class Layout:
         return Alignment(found[0], found[1] > 0, found[2])
 
     def best_correlations(self, images: Array, blocks: Array, angles: int) -> Array:
-        """(images, 16·blocks) with every template of `in_blocks`, at the best of these angles and mirrors."""
+        """(images, 16·blocks) with templates from `in_blocks`, at the best angle and mirror."""
         best = best_over_angles(
             as_pairs(images), blocks, self.starts, self.even_orders, self.quarter_waves(angles)
         )
@@ -118,7 +118,7 @@ class SteerableBasis:
         )
 
     def expand(self, spectra: Array, shifts: Array, images: Array | None = None) -> Array:
-        """Coefficients (rows, ·) of `spectra[images]`, moved by shifts (rows, 2) in fractions of the box."""
+        """Coefficients of `spectra[images]`, moved by shifts (rows, 2) in fractions of the box."""
         images = np.arange(len(spectra)) if images is None else images
         shifts, split = np.ascontiguousarray(shifts[:, :2], np.float32), self.even.shape[1]
         pairs = np.empty((len(images), 2 * len(self.layout)), np.float32)
@@ -129,7 +129,7 @@ class SteerableBasis:
         return pairs.view(np.complex64)
 
     def synthesise(self, coefficients: Array) -> Array:
-        """Spectra (n, tiles, 2, 16) from coefficients: the inverse of `expand`, in an orthonormal basis."""
+        """Spectra (n, tiles, 2, 16) which, in an orthonormal basis, undo `expand`."""
         even, odd = np.split(
             as_pairs(coefficients).reshape(len(coefficients), -1) / 2, [self.even.shape[1]], axis=1
         )

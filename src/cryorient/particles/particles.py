@@ -30,6 +30,7 @@ from cryorient.particles.star import with_columns
 log = logging.getLogger(__name__)
 
 PIXELS_FOR_CONTRAST = 8_000_000
+FEWEST_TO_TELL_2D = 100
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,16 @@ class Particles:
 
     @property
     def has_poses(self) -> bool:
-        return all(label in self.metadata for label in labels.ANGLES)
+        return all(label in self.metadata for label in labels.ANGLES) and not self._aligned_in_2d
+
+    @cached_property
+    def _aligned_in_2d(self) -> bool:
+        """A 2D classification writes the same columns, with every view along z."""
+        try:
+            tilt, psi = map(self.metadata.numbers, labels.ANGLES[1:])
+        except InputError:
+            return False
+        return len(self) >= FEWEST_TO_TELL_2D and bool(np.isin(tilt, (0, 180)).all() and psi.any())
 
     @property
     def has_origins(self) -> bool:
@@ -127,6 +137,10 @@ class Particles:
     @cached_property
     def poses(self) -> Poses:
         """Rotations, origins (zero if the table has none) and `rlnParticleFigureOfMerit`."""
+        if self._aligned_in_2d:
+            raise InputError(
+                f"{self.path}: poses are missing: it has only the angles of a 2D classification"
+            )
         rotations = rotations_from_euler(self.angles_degrees())
         confidence = self.weights(labels.CONFIDENCE)
         return Poses(

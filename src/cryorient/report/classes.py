@@ -15,7 +15,7 @@ MOST_SHOWN = 120
 def classification_report(
     result: Classification, angles_degrees: Mapping[str, Array], symmetry: str | None
 ) -> str:
-    """`angles_degrees` names sets of viewing angles between neighbours; it is empty without poses."""
+    """`angles_degrees` names sets of viewing angles between neighbours, if poses are known."""
     grid = result.particles.grid
     tiles = zip(
         result.averages[:MOST_SHOWN], result.class_sizes, result.class_quality, strict=False
