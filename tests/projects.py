@@ -1,4 +1,4 @@
-"""Particle files for tests, written with none of the product's code."""
+"""Particle files for tests, written without the product's writers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,9 @@ ABERRATIONS = {
         "rlnMagMat11": 0.97,
     },
 }
+
+
+TREATMENTS = {"rlnCtfDataArePhaseFlipped": np.sign, "rlnCtfDataAreCtfPremultiplied": np.asarray}
 
 
 def block_text(name, table):
@@ -93,6 +96,13 @@ class Project:
         )
         self.optics = pd.concat([self.optics, group], ignore_index=True)
         self.rows.loc[self.rows.index[rows], "rlnOpticsGroup"] = number
+
+    def filtered_by_ctf(self, treat):
+        """The images times `treat(CTF)`."""
+        ctf, box = cryorient.read_particles(self.write()).ctf, self.images.shape[-1]
+        k = np.array(np.meshgrid(*[np.fft.fftfreq(box, self.pixel_size)] * 2)).reshape(2, -1)
+        factor = treat(ctf.evaluate(k)).reshape(self.images.shape)
+        return np.fft.ifft2(np.fft.fft2(self.images) * factor).real.astype(np.float32)
 
     def text(self):
         return block_text("optics", self.optics) + block_text("particles", self.rows)

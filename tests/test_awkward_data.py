@@ -9,6 +9,7 @@ from projects import (
     DEFOCUS,
     MICROSCOPE,
     ORIGINS,
+    TREATMENTS,
     Project,
     assert_same_map,
     correlation,
@@ -139,19 +140,10 @@ def test_noise_has_no_contrast_sign(seed, project):
     assert cryorient.inspect(project.write()).contrast == "unclear"
 
 
-@pytest.mark.parametrize(
-    ("flag", "treat"),
-    [("rlnCtfDataArePhaseFlipped", np.sign), ("rlnCtfDataAreCtfPremultiplied", np.asarray)],
-)
+@pytest.mark.parametrize(("flag", "treat"), TREATMENTS.items())
 def test_treated_images_are_not_corrected_twice(flag, treat, project, clean_map, estimator):
-    raw = cryorient.read_particles(project.write())
-    expected = cryorient.predict(estimator, raw)
-    k = np.array(np.meshgrid(*[np.fft.fftfreq(40, 5)] * 2)).reshape(2, -1)
-    factor = treat(raw.ctf.evaluate(k)).reshape(120, 40, 40)
-    project.store_images(
-        "treated.mrcs",
-        images=np.fft.ifft2(np.fft.fft2(project.images) * factor).real.astype(np.float32),
-    )
+    expected = cryorient.predict(estimator, project.write())
+    project.store_images("treated.mrcs", images=project.filtered_by_ctf(treat))
     project.optics[flag] = 1
     assert_same_map(map_of(project.write()), clean_map)
     poses = cryorient.predict(estimator, project.write()).poses

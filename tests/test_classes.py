@@ -6,7 +6,7 @@ import mrcfile
 import numpy as np
 import pytest
 import starfile
-from projects import ANGLES, ORIGINS, Project, correlation
+from projects import ANGLES, ORIGINS, TREATMENTS, Project, correlation
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
@@ -176,6 +176,17 @@ def test_large_sets_need_no_all_pairs_search(picks, monkeypatch):
     monkeypatch.setattr(neighbour_search, "ALL_PAIRS_UP_TO", 0)
     monkeypatch.setattr(neighbour_search, "in_blocks", None)
     assert share_within(18.2, cryorient.classify(picks.halves[1], neighbours=10), picks) > 0.9
+
+
+@pytest.mark.parametrize(("flag", "treat"), TREATMENTS.items())
+def test_dark_images_that_were_treated_for_the_ctf(flag, treat, picks, tmp_path):
+    project = Project.from_entry(picks.folder, tmp_path, COUNT)
+    treated = project.filtered_by_ctf(treat)
+    project.store_images(images=-treated.astype(np.float16))
+    project.optics[flag] = 1
+    result = cryorient.classify(project.write(), neighbours=10)
+    assert share_within(18.2, result, picks) > 0.9
+    assert (result.averages.max(axis=(1, 2)) > -2 * result.averages.min(axis=(1, 2))).all()
 
 
 def test_junk_scores_low_and_unusable_particles_keep_their_rows(picks, tmp_path):

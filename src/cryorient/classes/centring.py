@@ -25,6 +25,7 @@ from cryorient.imaging.steerable import SteerableBasis
 FARTHEST = 0.22
 # Picks that scatter less than this are left alone: moving them would only add noise.
 CENTRED = 0.006
+FAR_OFF_CENTRE = 0.025
 MEAN_STEP, WIDE_STEP, NEAR_STEP = 0.025, 0.022, 0.012
 MEAN_ROUNDS, NEIGHBOUR_ROUNDS = 6, 4
 CLASS_ROUNDS_ARE_WIDE = (True, True, False) * 2
@@ -50,7 +51,8 @@ def centre(whitened: Whitened, seed: int = 0) -> Array:
     origins, variance = centre_on_classes(sample, functions, origins, variance, rng)
     if variance < CENTRED**2:
         return np.zeros((len(whitened), 2))
-    for round_ in range(NEIGHBOUR_ROUNDS):
+    rounds = NEIGHBOUR_ROUNDS if variance > FAR_OFF_CENTRE**2 else 1
+    for round_ in range(rounds):
         components = steerable_pca(sample, origins, functions)
         images = components.expand_all(sample, origins)
         graph = invariant_neighbours(components, images, 3 * NEIGHBOURS // 2)
@@ -60,7 +62,7 @@ def centre(whitened: Whitened, seed: int = 0) -> Array:
         templates = spread_seeds(
             components.basis.layout, means[round_ % 2 :: 2], min(LANDMARKS, len(sample) // 6)
         )
-        chosen = whitened if round_ + 1 == NEIGHBOUR_ROUNDS else sample
+        chosen = whitened if round_ + 1 == rounds else sample
         origins = np.empty((len(chosen), 2))
         with progress("Centring", len(chosen)) as advance:
             for piece in pieces(len(chosen), TRAINING_IMAGES):

@@ -48,6 +48,8 @@ def whiten(particles: Particles) -> Whitened:
         f"{particles.path}: classification",
         "classify a subset",
     )
+    groups, group_index = particles.optics_groups
+    premultiplied = np.array([group.premultiplied for group in groups])[group_index]
     noise, power = background_spectrum(particles)
     to_noise, to_power = (1 / disc.spread_shells(profile) for profile in (noise, power))
     spectra = np.empty((len(particles), len(disc), 2, disc.counted.shape[1]), np.float32)
@@ -56,10 +58,11 @@ def whiten(particles: Particles) -> Whitened:
 
         def read(piece: slice) -> None:
             raw = reader.read(order[piece])
-            # Dividing c·F by |c| flips the phases.
-            flipped = raw[:, :, [REAL, IMAGINARY]] / np.sqrt(
-                np.maximum(raw[:, :, WEIGHT, None], 1e-12)
-            )
+            # Dividing c·F by |c| flips the phases. A premultiplied image has them right as it is.
+            flipped = raw[:, :, [REAL, IMAGINARY]]
+            divisor = np.sqrt(np.maximum(raw[:, :, WEIGHT, None], 1e-12))
+            divisor[premultiplied[order[piece]]] = 1
+            flipped /= divisor
             level = np.einsum("ntpl,ntpl,tl->n", flipped, flipped, to_power) / disc.counted.sum()
             levels[order[piece]] = np.sqrt(np.maximum(level, 1e-30))
             flipped /= levels[order[piece], None, None, None]

@@ -73,7 +73,7 @@ class Layout:
         return factors * np.where(mirror[..., None], coefficients.conj(), coefficients)
 
     def align(self, first: Array, second: Array, index: Array) -> Alignment:
-        """Bring rows `index` (n, k) of `second` onto each of the n rows of `first`, exactly."""
+        """Bring rows `index` (n, k) of `second` onto each of the n rows of `first`."""
         angles = WIDTH * math.ceil(3 * (self.orders.max() + 4) / WIDTH)
         phases = np.outer(self.orders, 2 * np.pi * np.arange(angles) / angles)
         waves = np.stack([np.cos(phases), np.sin(phases)], axis=1).astype(np.float32)
