@@ -11,6 +11,7 @@ from scipy import ndimage
 
 import cryorient
 from cryorient import Estimator, InputError, LikelihoodEstimator
+from cryorient.poses.likelihood.adaptation import adapt
 
 
 def figures(estimator, star, group="C2"):
@@ -80,6 +81,14 @@ def test_picks_further_off_centre_than_in_training(project, estimator):
     project.store_images(images=np.array(moved))
     project.rows[ORIGINS] -= moves * project.pixel_size
     assert figures(estimator, project.write())["within_5_degrees"] > 0.95
+
+
+def test_noise_does_not_widen_the_search(project, estimator):
+    project.store_images(images=np.random.default_rng(0).standard_normal((120, 40, 40), np.float32))
+    assert (
+        adapt(estimator.model_, cryorient.read_particles(project.write()))[1]
+        == estimator.model_.origins
+    )
 
 
 def test_other_noise_than_in_training(project, estimator):

@@ -1,18 +1,25 @@
 """The CTFs and optics groups of a table, checked and in physical units."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
-from cryorient.imaging import Aberrations, Ctf
+from cryorient.imaging import Aberrations, Ctf, Grid
 from cryorient.imaging.ctf import wavelength_angstrom
 from cryorient.limits import MAX_MAGNITUDE
-from cryorient.particles.metadata import MICROSCOPE, Metadata, as_numbers, distinct_rows
-from cryorient.particles.star import read_star
+from cryorient.particles.metadata import (
+    MICROSCOPE,
+    PIXEL_SIZE,
+    TYPICAL_MICROSCOPE,
+    Metadata,
+    as_numbers,
+    distinct_rows,
+)
+from cryorient.particles.star import read_star, with_columns
 
 MAX_ZERNIKE_TERMS = 100
 
@@ -145,3 +152,20 @@ def _read_mtf(star: Path, path: Path) -> tuple[Array, Array]:
         if (np.diff(frequencies) > 0).all() and (values > 0).all():
             return frequencies, values
     raise InputError(f"{path}: is not an MTF: it needs rising {wanted[0]} and positive {wanted[1]}")
+
+
+def with_complete_optics(metadata: Metadata, grids: list[Grid], grid_index: Array) -> Metadata:
+    """The table with the optics columns that RELION insists on."""
+    of_group = np.zeros(len(metadata.optics), int)
+    of_group[metadata.group_index] = grid_index
+    numbers = metadata.group_numbers("rlnOpticsGroup")
+    needed: dict[str, object] = {
+        "rlnOpticsGroupName": [f"opticsGroup{number:g}" for number in numbers],
+        PIXEL_SIZE: [grids[index].pixel_size_angstrom for index in of_group],
+        "rlnImageSize": [grids[index].box for index in of_group],
+        "rlnImageDimensionality": [2] * len(numbers),
+    }
+    if "rlnDefocusU" not in metadata:  # RELION wants these even where no CTF will use them
+        needed |= {k: [value] * len(numbers) for k, value in TYPICAL_MICROSCOPE.items()}
+    missing = {k: v for k, v in needed.items() if k not in metadata.optics.column_names}
+    return replace(metadata, optics=with_columns(metadata.optics, missing))

@@ -22,7 +22,12 @@ from cryorient.particles.halves import split_halves
 from cryorient.particles.metadata import Metadata, distinct_rows
 from cryorient.particles.mrc import read_images
 from cryorient.particles.names import ImageNames, match_rows
-from cryorient.particles.optics import OpticsGroup, read_ctf, read_optics_groups
+from cryorient.particles.optics import (
+    OpticsGroup,
+    read_ctf,
+    read_optics_groups,
+    with_complete_optics,
+)
 from cryorient.particles.relion import write_relion
 from cryorient.particles.stacks import Stacks, find_stacks
 from cryorient.particles.star import with_columns
@@ -342,22 +347,4 @@ class Particles:
         elif self.stacks.faults:
             write_relion(path, self.metadata, self.root or self.metadata.recorded_root)
         else:
-            write_relion(path, self._with_complete_optics(), self.stacks.root)
-
-    def _with_complete_optics(self) -> Metadata:
-        """The table with the optics columns that RELION insists on."""
-        metadata = self.metadata
-        grids, grid_index = self.grids
-        of_group = np.zeros(len(metadata.optics), int)
-        of_group[metadata.group_index] = grid_index
-        numbers = metadata.group_numbers("rlnOpticsGroup")
-        needed: dict[str, object] = {
-            "rlnOpticsGroupName": [f"opticsGroup{number:g}" for number in numbers],
-            labels.PIXEL_SIZE: [grids[index].pixel_size_angstrom for index in of_group],
-            "rlnImageSize": [grids[index].box for index in of_group],
-            "rlnImageDimensionality": [2] * len(numbers),
-        }
-        if "rlnDefocusU" not in metadata:  # RELION wants these even where no CTF will use them
-            needed |= {k: [value] * len(numbers) for k, value in labels.TYPICAL_MICROSCOPE.items()}
-        missing = {k: v for k, v in needed.items() if k not in metadata.optics.column_names}
-        return replace(metadata, optics=with_columns(metadata.optics, missing))
+            write_relion(path, with_complete_optics(self.metadata, *self.grids), self.stacks.root)

@@ -25,6 +25,7 @@ PILOT_SIZE = 64
 FEWEST_FOR_STATISTICS = 32
 PILOT_RANGE = 0.22  # of the box
 SURE = 0.5
+CLEAR_SCORE = 25.0  # the log of far more poses than a search tries
 # What counts as clear disagreement: a factor in noise or contrast, and a share of the origins.
 CLEAR_FACTOR = 1.3
 CLEAR_SHARE_OUTSIDE = 0.12
@@ -50,7 +51,9 @@ def adapt(model: LikelihoodModel, particles: Particles) -> tuple[Search, OriginP
             log.info("The signal is %.2g times as strong as in training", ratio)
             search = Search(model, own, particles)
 
-    origins = pilot.origins_angstrom[found["confidence"] > SURE]
+    # Noise too finds a best pose somewhere in a wide search, so only clear particles count.
+    is_clear = (found["confidence"] > SURE) & (~found["doubtful"] | (found["score"] > CLEAR_SCORE))
+    origins = pilot.origins_angstrom[is_clear]
     outside = (
         trained.distances_angstrom(origins)
         > trained.range_angstrom + model.grid.pixel_size_angstrom

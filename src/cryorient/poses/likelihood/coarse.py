@@ -21,6 +21,8 @@ from cryorient.poses.likelihood.view_prior import log_view_prior
 MARGIN, MARGIN_SHARE = 8.0, 0.1
 STEPS_APART = 1.1
 CELLS_PER_PEAK = 8
+# On noise every shift is as promising as the next, and trying them all would take very long.
+MOST_PROMISING_SHIFTS = 16
 
 
 class Prepared(NamedTuple):
@@ -87,9 +89,11 @@ class CoarseGrid:
         return score_cells(*image, blocks, layout.starts, layout.even_orders, self._waves)
 
     def promising_shifts(self, image: Prepared) -> Array:
-        """(shifts,) which shifts have some cell that is near the best."""
+        """The numbers of the best few shifts that have some cell near the best of all."""
         scores, _, by_shift = self.score(image)
-        return by_shift.max(axis=1) >= _threshold(scores, by_shift)
+        best = by_shift.max(axis=1)
+        ranked = np.argsort(-best)[:MOST_PROMISING_SHIFTS]
+        return ranked[best[ranked] >= _threshold(scores, by_shift)]
 
     def candidates(self, spectra: Array, shifts: Sequence[Array], most: int) -> Candidates:
         """The best cells of each image that lie well apart."""
