@@ -159,7 +159,8 @@ def _block_lines(block: Block) -> Iterator[str]:
 
 def _as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_floating(column.type):
-        column = pc.round(column.cast(pa.float64()), 6)
+        with np.errstate(over="ignore"):  # a value too large to round is written as inf
+            column = pa.array(np.asarray(column, float).round(6))
     if not pa.types.is_string(column.type):
         return column.cast(pa.string())
     if pc.any(pc.match_substring_regex(column, _NEEDS_QUOTES)).as_py():
