@@ -37,9 +37,9 @@ class Components:
     mean: Array
     variance: Array
 
-    def expand(self, spectra: Array, origins: Array, images: Array | None = None) -> Array:
+    def expand(self, spectra: Array, origins: Array) -> Array:
         """Coefficients, less the mean, of images centred by origins in fractions of the box."""
-        return self.basis.expand(spectra, origins, images) - self.mean
+        return self.basis.expand(spectra, origins) - self.mean
 
     def expand_all(self, whitened: Whitened, origins: Array) -> Array:
         tasks = pieces(len(whitened), IMAGES_PER_TASK)
@@ -101,13 +101,14 @@ def steerable_pca(
     found = found[: np.count_nonzero(information < INFORMATION_KEPT * information[-1:]) + 1]
     if not found:  # the mean alone, so that later stages have something to work on
         found = [(1e-6, 0, means / max(np.linalg.norm(means), 1e-30))]
-    found.sort(key=lambda component: (component[1] % 2, component[1]))
     axes_by_order = {
         m: np.array([axis for _, own, axis in found if own == m]).T for _, m, _ in found
     }
     radial = {m: functions[m] @ axes.astype(np.float32) for m, axes in axes_by_order.items()}
+    basis = SteerableBasis.from_radial(whitened.disc.frequencies, radial)
+    found = [component for m in basis.layout.orders for component in found if component[1] == m]
     return Components(
-        SteerableBasis.from_radial(whitened.disc.frequencies, radial),
+        basis,
         np.array([0 if m else means @ axis for _, m, axis in found], np.float32),
         np.array([value for value, _, _ in found], np.float32),
     )
