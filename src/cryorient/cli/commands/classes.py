@@ -1,0 +1,63 @@
+"""`classify`."""
+
+from typing import Annotated, Literal
+
+from typer import Option, Typer
+
+import cryorient
+from cryorient.cli import options, printing
+from cryorient.cli.options import Json, Overwrite, Seed, Threads, opens_particles
+from cryorient.cli.printing import Lines, Result
+
+app = Typer()
+
+
+@app.command()
+@opens_particles
+def classify(
+    particles: options.ParticlesPath,
+    output: options.OutputFolder,
+    method: Annotated[
+        Literal["vdm", "kmeans"], Option(help="Vector diffusion maps, or K-means alone.")
+    ] = "vdm",
+    neighbours: Annotated[
+        int | None, Option(metavar="K", help="For each image. By default up to 40.")
+    ] = None,
+    classes: Annotated[int | None, Option(metavar="N", help="By default up to 36.")] = None,
+    all_averages: Annotated[
+        bool, Option("--all-averages", help="Also write a denoised average for every image.")
+    ] = False,
+    symmetry: Annotated[
+        str | None,
+        Option(metavar="G", help="Only for the report's comparison with the input's poses."),
+    ] = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Centre particles and average those of one view, with no reference."""
+    result = cryorient.classify(
+        particles,
+        output,
+        method=method,
+        neighbours=neighbours,
+        classes=classes,
+        all_averages=all_averages,
+        symmetry=symmetry,
+        seed=seed,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show(result.to_dict(), _classification_lines, json, output / "report.html")
+
+
+def _classification_lines(result: Result) -> Lines:
+    sizes = result["class_sizes"]
+    yield "Particles", f"{result['particles']:,}, with {result['neighbours']} neighbours each"
+    yield "Off centre", f"{result['median_offset_angstrom']:.1f} Å median"
+    yield (
+        "Classes",
+        f"{len(sizes)} by {result['method']}, of {min(sizes):,} to {max(sizes):,} particles",
+    )
+    yield "Quality", f"{result['median_quality']:.2f} median"

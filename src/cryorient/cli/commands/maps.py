@@ -1,0 +1,80 @@
+"""`reconstruct` and `fsc`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import cryorient
+from cryorient.cli import options, printing
+from cryorient.cli.options import Json, Overwrite, Seed, Threads, opens_particles
+from cryorient.cli.printing import Lines, Result
+
+app = Typer()
+
+
+@app.command()
+@opens_particles
+def reconstruct(
+    particles: options.ParticlesPath,
+    output: Annotated[Path, Option("--output", "-o", metavar="MAP.mrc", help="The map to write.")],
+    symmetry: options.Symmetry = None,
+    halves: Annotated[
+        bool, Option("--halves", help="Also write both half maps and their FSC.")
+    ] = False,
+    confidence_weights: options.ConfidenceWeights = False,
+    box: options.Box = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Make the map of particles with poses, by RELION 4's method."""
+    result = cryorient.reconstruct(
+        particles,
+        output,
+        symmetry=symmetry,
+        halves=halves,
+        confidence_weights=confidence_weights,
+        box=box,
+        seed=seed,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show(result.to_dict(), _reconstruction_lines, json, output)
+
+
+@app.command()
+def fsc(
+    first: Annotated[Path, Argument(metavar="A.mrc")],
+    second: Annotated[Path, Argument(metavar="B.mrc")],
+    mask: options.Mask = None,
+    pixel_size: Annotated[
+        float | None, Option(help="Supply or replace the maps' pixel size, in Å.")
+    ] = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Compare two maps: correlation, FSC curve and resolutions."""
+    comparison = cryorient.fsc(
+        first, second, mask=mask, pixel_size_angstrom=pixel_size, threads=threads
+    )
+    printing.show(comparison.to_dict(), _map_comparison_lines, json)
+
+
+def _reconstruction_lines(result: Result) -> Lines:
+    yield "Particles", f"{result['particles']:,}"
+    yield from printing.grid(result)
+    if halves := result.get("halves"):
+        if aligned := result["aligned_resolution_angstrom"]:
+            yield "Aligned to", f"{aligned:.1f} Å; half maps agree that far even on noise"
+        yield from printing.resolutions(halves, "Unmasked half-map FSC")
+
+
+def _map_comparison_lines(result: Result) -> Lines:
+    for frequency, value in list(zip(result["frequency_per_angstrom"], result["fsc"], strict=True))[
+        1:
+    ]:
+        yield f"{1 / frequency:7.2f} Å", f"{value:6.3f}"
+    yield "PCC", f"{result['correlation']:.4f}"
+    yield from printing.resolutions(result, "FSC")

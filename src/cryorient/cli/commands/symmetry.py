@@ -1,0 +1,5 @@
+"""`abinitio` and `symmetry`."""
+
+from typer import Typer
+
+app = Typer()
