@@ -18,6 +18,7 @@ from .workflows.inspection import inspect as inspect
 from .workflows.maps import fsc as fsc
 from .workflows.maps import reconstruct as reconstruct
 from .workflows.poses import predict as predict
+from .workflows.poses import refine as refine
 from .workflows.poses import train as train
 from .workflows.scoring import score as score
 from .workflows.simulation import simulate as simulate

@@ -1,4 +1,4 @@
-"""`train`, `predict` and `score`."""
+"""`train`, `predict`, `refine` and `score`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -57,6 +57,30 @@ def predict(
     """Give each particle angles, an origin and a confidence."""
     predicted = cryorient.predict(model, particles, output, threads=threads, overwrite=overwrite)
     printing.show(predicted.poses.to_dict(), _prediction_lines, json, output)
+
+
+@app.command()
+@opens_particles
+def refine(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A likelihood model from `train`.")],
+    particles: Annotated[
+        Path, Argument(metavar="POSES", help="A .star or .cs with angles from any source.")
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="REFINED", help="A .star, or for .cs input a .cs.")
+    ],
+    range_degrees: Annotated[
+        float, Option("--range", help="How far from each rotation to search, in degrees.")
+    ] = 15.0,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Polish poses locally, and find their origins."""
+    refined = cryorient.refine(
+        model, particles, output, range_degrees=range_degrees, threads=threads, overwrite=overwrite
+    )
+    printing.show(refined.poses.to_dict(), _prediction_lines, json, output)
 
 
 @app.command()

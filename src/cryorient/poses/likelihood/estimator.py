@@ -1,7 +1,6 @@
 """The likelihood estimator: compute the posterior over poses from a reconstructed map."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from cryorient.geometry import PointGroup, Poses, point_group, so3_grid
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.projection import transform_bytes
 from cryorient.particles import Particles
+from cryorient.poses.distribution import PoseDistribution
 from cryorient.poses.estimator import StoredEstimator
 from cryorient.poses.likelihood.adaptation import adapt
 from cryorient.poses.likelihood.model import LikelihoodModel
@@ -22,13 +22,7 @@ from cryorient.poses.likelihood.plan import THOROUGH
 from cryorient.poses.likelihood.search import IMAGES_PER_TASK
 from cryorient.poses.likelihood.training import fit_model
 
-
-@dataclass(frozen=True)
-class PoseDistribution:
-    """Probabilities (n, cells), which sum to 1 for each image, of rotations (cells, 3, 3)."""
-
-    rotations: Array
-    probabilities: Array
+USUAL_RANGE_DEGREES, WIDEST_RANGE_DEGREES = 15.0, 45.0
 
 
 class LikelihoodEstimator(StoredEstimator):
@@ -71,6 +65,28 @@ class LikelihoodEstimator(StoredEstimator):
             found[doubtful[as_good]] = again[as_good]
         search.reader.report_unusable("given zero confidence")
         return search.as_poses(found)
+
+    def refine(self, particles: Particles, range_degrees: float = USUAL_RANGE_DEGREES) -> Poses:
+        """Polish the particles' own rotations, and find their origins afresh.
+
+        Rotations within the range are tried as starts. The confidence assumes that the true one is
+        among them. Unusable particles keep their poses.
+        """
+        if not 0 <= range_degrees <= WIDEST_RANGE_DEGREES:
+            raise InputError(
+                f"--range must be from 0 to {WIDEST_RANGE_DEGREES:g}°, not {range_degrees:g}; "
+                "`predict` searches all rotations"
+            )
+        starts, rows = particles.poses, particles.storage_order
+        self._require_memory(0, particles, "use a model trained with a smaller --box")
+        search, prior = adapt(self.model_, particles)
+        with progress("Refining", len(rows)) as advance:
+            found = search.align(rows, prior, search.around(starts, range_degrees), advance)
+        search.reader.report_unusable("given zero confidence")
+        refined, kept = search.as_poses(found[np.argsort(rows)]), search.reader.unusable
+        refined.rotations[kept] = starts.rotations[kept]
+        refined.origins_angstrom[kept] = starts.origins_angstrom[kept]
+        return refined
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False

@@ -14,6 +14,7 @@ from cryorient.maps.projection import padded_transform
 from cryorient.particles import Particles
 from cryorient.poses.likelihood.coarse import CoarseGrid
 from cryorient.poses.likelihood.fine import Priors, Stage, refine
+from cryorient.poses.likelihood.local import LocalGrid
 from cryorient.poses.likelihood.model import ImageStatistics, LikelihoodModel
 from cryorient.poses.likelihood.normalising import NormalisingReader
 from cryorient.poses.likelihood.origin_prior import OriginPrior
@@ -35,7 +36,7 @@ BOUNDARY_MARGIN, SAME_PEAK = 0.3, 0.4
 Funnel = Sequence[tuple[float, int, int, float]]
 NARROW_FUNNEL: Funnel = ((0, 1, 8, 6), (0.35, 1, 4, 5), (0.7, 1, 2, 4), (1, 1, 2, 4), (1, 3, 2, 8))
 WIDE_FUNNEL: Funnel = ((0, 1, 20, 9), (0.5, 1, 10, 8), (0.5, 1, 5, 7), (1, 2, 3, 5), (1, 3, 3, 8))
-NARROW_CANDIDATES, WIDE_CANDIDATES = 16, 48
+LOCAL_CANDIDATES, NARROW_CANDIDATES, WIDE_CANDIDATES = 4, 16, 48
 MARGIN_SHARE, TOLERANCE = 0.02, 0.05
 
 
@@ -43,7 +44,7 @@ MARGIN_SHARE, TOLERANCE = 0.02, 0.05
 class Pass:
     """A coarse grid, how many of its cells to refine, and how."""
 
-    grid: CoarseGrid
+    grid: CoarseGrid | LocalGrid
     candidates: int
     stages: list[Stage]
 
@@ -68,12 +69,21 @@ class Search:
     @cached_property
     def quick(self) -> Pass:
         """For every particle."""
-        return self._pass(QUICK, NARROW_CANDIDATES, NARROW_FUNNEL)
+        return self._pass(self._search_grid(QUICK), NARROW_CANDIDATES, NARROW_FUNNEL)
 
     @cached_property
     def thorough(self) -> Pass:
         """For those that the quick pass leaves in doubt."""
-        return self._pass(THOROUGH, WIDE_CANDIDATES, WIDE_FUNNEL)
+        return self._pass(self._search_grid(THOROUGH), WIDE_CANDIDATES, WIDE_FUNNEL)
+
+    def around(self, starts: Poses, range_degrees: float) -> Pass:
+        """For particles whose rotations are roughly known; `starts` has one for each row."""
+        plan, side = self.profile.plan_grid(QUICK), self.model.grid.side_angstrom
+        contrast = self.statistics.contrast_mean
+        grid = LocalGrid(
+            self.transform, plan, self.reader.disc, contrast, side, starts, range_degrees
+        )
+        return self._pass(grid, LOCAL_CANDIDATES, NARROW_FUNNEL)
 
     def align(
         self,
@@ -142,7 +152,8 @@ class Search:
             self.model.symmetry,
         )
         shifts = self.trial_shifts(spectra, prior, how.grid.plan)
-        candidates = how.grid.candidates(spectra, shifts, how.candidates)
+        grid = how.grid.for_rows(rows) if isinstance(how.grid, LocalGrid) else how.grid
+        candidates = grid.candidates(spectra, shifts, how.candidates)
         priors = Priors(
             statistics.contrast_mean,
             statistics.contrast_sd**-2,
@@ -157,8 +168,8 @@ class Search:
             refine(self.transform, *images, group.operators, priors, stage, candidates, contrasts)
         return summarise(candidates, group, how.grid.plan.angle_step)
 
-    def _pass(self, effort: Effort, candidates: int, funnel: Funnel) -> Pass:
-        grid, disc = self._search_grid(effort), self.reader.disc
+    def _pass(self, grid: CoarseGrid | LocalGrid, candidates: int, funnel: Funnel) -> Pass:
+        disc = self.reader.disc
         first, last, same = (
             grid.plan.radius,
             self.profile.final_radius,
