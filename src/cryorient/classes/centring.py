@@ -37,7 +37,7 @@ LIKENESS = 0.85
 ROWS_PER_TASK = 2048
 
 
-def centre(whitened: Whitened, seed: int = 0) -> Array:
+def centre(whitened: Whitened, seed: int = 0, most_rounds: int = NEIGHBOUR_ROUNDS) -> Array:
     """Origins (n, 2): moving an image by its origin centres it."""
     rng, functions = np.random.default_rng(seed), fourier_bessel_functions(whitened.disc)
     rows = rng.permutation(len(whitened))[:TRAINING_IMAGES]
@@ -51,7 +51,7 @@ def centre(whitened: Whitened, seed: int = 0) -> Array:
     origins, variance = centre_on_classes(sample, functions, origins, variance, rng)
     if variance < CENTRED**2:
         return np.zeros((len(whitened), 2))
-    rounds = NEIGHBOUR_ROUNDS if variance > FAR_OFF_CENTRE**2 else 1
+    rounds = most_rounds if variance > FAR_OFF_CENTRE**2 else 1
     for round_ in range(rounds):
         components = steerable_pca(sample, origins, functions)
         images = components.expand_all(sample, origins)

@@ -53,18 +53,18 @@ class Components:
         return (signal / (signal + 1)).astype(np.float32)
 
 
-def fourier_bessel_functions(disc: FourierDisc) -> dict[int, Array]:
+def fourier_bessel_functions(disc: FourierDisc, support: float = SUPPORT) -> dict[int, Array]:
     """For each order, orthonormal radial functions (samples, ·) of images that fit the support."""
     radii, counts = disc.radii.ravel(), np.floor(disc.counted.ravel())
     distinct, ring = np.unique(radii, return_inverse=True)
     members = np.bincount(ring, 2 * counts)
-    distances = (np.arange(32) + 0.5) * SUPPORT / 32
-    measure = np.sqrt(2 * np.pi * distances * SUPPORT / 32)
+    distances = (np.arange(32) + 0.5) * support / 32
+    measure = np.sqrt(2 * np.pi * distances * support / 32)
     functions = {}
     # J_m(x) is coefficient m of the Fourier series of exp(i·x·sin θ). One FFT gives every order.
     arguments, angles = (
         2 * np.pi * np.outer(distinct, distances),
-        4 * int(2 * np.pi * SUPPORT * radii.max()),
+        4 * int(2 * np.pi * support * radii.max()),
     )
     circle = np.sin(2 * np.pi * np.arange(angles) / angles)
     bessel = fft.fft(np.exp(1j * arguments[..., None] * circle), norm="forward").real

@@ -266,6 +266,16 @@ def cos_sin(turns: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @inline
+def exp_of_negative(x: Lanes) -> Lanes:
+    """exp(x) for x ≤ 0, to 0.1% down to −16. Below that it is zero."""
+    y = if_greater(x, -16, x, -16) * (1 / 32)
+    y = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120)))))
+    for _ in range(5):
+        y = y * y
+    return if_greater(x, -16, y, 0)
+
+
+@inline
 def rotate_phase(real: Lanes, imaginary: Lanes, turns: Lanes) -> tuple[Lanes, Lanes]:
     """A complex number times exp(2πi·turns)."""
     cos, sin = cos_sin(turns)

@@ -39,9 +39,16 @@ def use_threads(threads: int | None) -> Iterator[None]:
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`[function(item) for item in items]` on a pool of threads, each with one BLAS thread."""
-    with _blas().limit(limits=1), ThreadPoolExecutor(thread_count()) as pool:
-        return list(pool.map(function, items))
+    """`[function(item) for item in items]` on a pool of threads, each with one BLAS thread.
+
+    A map inside another stays on its own thread.
+    """
+    items = list(items)
+    with _blas().limit(limits=1):
+        if thread_count() == 1 or len(items) < 2:
+            return list(map(function, items))
+        with ThreadPoolExecutor(thread_count(), initializer=_requested.set, initargs=(1,)) as pool:
+            return list(pool.map(function, items))
 
 
 def pieces(length: int, size: int) -> list[slice]:

@@ -15,6 +15,7 @@ from cryorient.compute.lanes import (
     inline,
     kernel,
     load,
+    spread,
     store,
 )
 from cryorient.compute.threads import thread_count
@@ -53,7 +54,7 @@ def slices(transform: Array, planes: Array, frequencies: Array) -> Array:
 
     Args:
         planes: (n, 3, 2) matrices from image frequencies to the map's, such as `R[:, :, :2]`.
-        frequencies: (tiles, 2, 16), in cycles a box.
+        frequencies: (tiles, 2, 16), in cycles a box. With 3 for 2 in both, they are any points.
     """
     planes, frequencies = (np.ascontiguousarray(a, np.float32) for a in (planes, frequencies))
     parts = _slices(transform, planes, frequencies)
@@ -65,13 +66,13 @@ def _slices(transform: Array, planes: Array, frequencies: Array) -> Array:
     out = np.empty((2, len(planes), len(frequencies), WIDTH), np.float32)
     for n in range(len(planes)):
         for tile in range(len(frequencies)):
-            kx, ky = load(frequencies, (tile, 0)), load(frequencies, (tile, 1))
-            value = interpolate(
-                transform,
-                kx * planes[n, 0, 0] + ky * planes[n, 0, 1],
-                kx * planes[n, 1, 0] + ky * planes[n, 1, 1],
-                kx * planes[n, 2, 0] + ky * planes[n, 2, 1],
-            )[0]
+            x = y = z = spread(0)
+            for axis in range(frequencies.shape[1]):
+                k = load(frequencies, (tile, axis))
+                x += k * planes[n, 0, axis]
+                y += k * planes[n, 1, axis]
+                z += k * planes[n, 2, axis]
+            value = interpolate(transform, x, y, z)[0]
             store(out, (0, n, tile), value[0])
             store(out, (1, n, tile), value[1])
     return out

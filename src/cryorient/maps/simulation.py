@@ -26,6 +26,7 @@ PARTICLES_PER_MICROGRAPH = 100
 DEFOCUS_RANGE_ANGSTROM = (8000, 22000)
 PIXELS_PER_TASK = 1 << 19
 IMAGES_FOR_SNR = 256
+SYMMETRIC_ENOUGH = 0.8  # for `symmetry_correlation`
 
 
 @dataclass(frozen=True)

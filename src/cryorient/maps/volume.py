@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy import fft
+from scipy import fft, ndimage
 
 from cryorient.arrays import Array, PathArg
 from cryorient.compute.outputs import staged
-from cryorient.compute.threads import thread_count
+from cryorient.compute.threads import parallel_map, pieces, thread_count
 from cryorient.errors import InputError
 from cryorient.imaging import Grid, resample
-from cryorient.particles.mrc import read_volume, write_volume
+from cryorient.particles.mrc import read_stack_header, read_volume, write_volume
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,30 @@ class Map:
         density = fft.irfftn(transform * gain, self.density.shape, workers=thread_count())
         return Map(density, self.pixel_size_angstrom)
 
+    def turned(self, frame: Array, centre_angstrom: Array | tuple[float, ...] = (0, 0, 0)) -> "Map":
+        """The map whose point x is point `frame @ x + centre_angstrom` of this one."""
+        box, matrix = len(self.density), frame[::-1, ::-1]
+        middle = np.full(3, box // 2)
+        offset = (
+            middle + np.divide(centre_angstrom, self.pixel_size_angstrom)[::-1] - matrix @ middle
+        )
+        spline = ndimage.spline_filter(self.density, output=np.float32, mode="mirror")
+        solvent = self.solvent_level
+
+        def slab(planes: slice) -> Array:
+            shape = (planes.stop - planes.start, box, box)
+            start = offset + planes.start * matrix[:, 0]
+            return ndimage.affine_transform(
+                spline, matrix, start, shape, cval=solvent, prefilter=False
+            )
+
+        return Map(np.concatenate(parallel_map(slab, pieces(box, 16))), self.pixel_size_angstrom)
+
+    @property
+    def solvent_level(self) -> float:
+        """The median over the faces of the box."""
+        return float(np.median([self.density.take([0, -1], axis).ravel() for axis in range(3)]))
+
     def save(self, path: PathArg, *, overwrite: bool = False) -> None:
         with staged([path], overwrite=overwrite) as (draft,):
             self.write(draft)
@@ -68,6 +92,19 @@ def read_map(
     if not np.isfinite(density).all():
         raise InputError(f"{path}: holds NaN or infinite values")
     return Map(density, Grid(len(density), size).pixel_size_angstrom)
+
+
+def holds_a_map(path: Path) -> bool:
+    """Whether a file is a map rather than particles. An `.mrc` that is no cube is a stack."""
+    if path.suffix.lower() == ".mrc" and path.is_file():
+        header = read_stack_header(path)
+        return header.count == header.box
+    return path.name.lower().endswith((".map", ".map.gz", ".mrc.gz"))
+
+
+def check_map_name(path: Path) -> None:
+    if path.suffix.lower() not in (".mrc", ".map"):
+        raise InputError(f"{path}: the name of a map must end in .mrc or .map")
 
 
 def read_mask(path: PathArg, grid: Grid, same_box_suffices: bool = False) -> Map:

@@ -17,7 +17,7 @@ BLUE, ORANGE, GREY = "#1f6fb2", "#d9730d", "#555555"
 MOST_VIEWS = 500_000
 
 
-def _pair(height_inches: float, gap: float = 0.22) -> tuple[Figure, Any]:
+def pair(height_inches: float, gap: float = 0.22) -> tuple[Figure, Any]:
     """Two panels side by side. Fixed margins spare a layout pass, which doubles the time."""
     figure = Figure(figsize=(WIDTH_INCHES, height_inches))
     margins = {
@@ -33,7 +33,7 @@ def _pair(height_inches: float, gap: float = 0.22) -> tuple[Figure, Any]:
 
 
 def error_histogram(errors_degrees: Array) -> Figure:
-    figure, (close, whole) = _pair(3.0)
+    figure, (close, whole) = pair(3.0)
     for panel, limit, title in (
         (close, 10, "The first 10°"),
         (whole, 180, "All errors, on a log scale"),
@@ -55,7 +55,7 @@ def error_by_view(views: Array, errors_degrees: Array, group: PointGroup) -> Fig
     counts = np.histogram2d(*cells)[0]
     sums = np.histogram2d(*cells, weights=np.tile(errors_degrees[::step], len(group)))[0]
     means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
-    figure, panels = _pair(3.0, gap=0.2)
+    figure, panels = pair(3.0, gap=0.2)
     layers = (
         ("Particles, relative to uniform", counts / counts.mean(), "viridis"),
         ("Mean error (°)", means, "YlOrRd"),
@@ -81,7 +81,7 @@ def fsc_curves(
     panels: Mapping[str, Mapping[str, FscCurve]], aligned_angstrom: float | None
 ) -> Figure:
     """Two titled panels of named curves. The band that poses were aligned in is shaded."""
-    figure, axes = _pair(3.6)
+    figure, axes = pair(3.6)
     for panel, (title, curves) in zip(axes, panels.items(), strict=True):
         for colour, (name, curve) in zip((GREY, ORANGE, BLUE), curves.items(), strict=False):
             panel.plot(curve.frequencies[1:], curve.values[1:], color=colour, label=name)
@@ -91,27 +91,27 @@ def fsc_curves(
             panel.axvspan(
                 0, 1 / aligned_angstrom, color="#f2f2f2", zorder=0, label="Used in alignment"
             )
-        ticks = np.linspace(0, curve.frequencies[-1], 7)[1:]
-        panel.set_xticks(ticks, [f"{1 / tick:.3g}" for tick in ticks])
-        panel.set(
-            title=title,
-            xlabel="Resolution (Å)",
-            ylabel="FSC",
-            xlim=(0, ticks[-1]),
-            ylim=(-0.1, 1.03),
-        )
+        resolution_axis(panel, curve.frequencies[-1])
+        panel.set(title=title, ylabel="FSC", ylim=(-0.1, 1.03))
     axes[0].legend(loc="lower left", fontsize=9, framealpha=0.9)
     return figure
 
 
-def map_slices(maps: Mapping[str, Map]) -> Figure:
+def resolution_axis(panel: Any, highest_frequency: float) -> None:
+    """Label an x axis of frequencies in 1/Å with resolutions."""
+    ticks = np.linspace(0, highest_frequency, 7)[1:]
+    panel.set_xticks(ticks, [f"{1 / tick:.3g}" for tick in ticks])
+    panel.set(xlabel="Resolution (Å)", xlim=(0, highest_frequency))
+
+
+def map_slices(maps: Mapping[str, Map], with_bar: bool = True) -> Figure:
     """A row of three central slices for each named map, on the grey scale of the first."""
     figure = Figure(figsize=(WIDTH_INCHES, 3.15 * len(maps) + 0.3))
     margins = {
         "left": 0.04,
         "right": 0.99,
         "bottom": 0.01,
-        "top": 0.95,
+        "top": 1 - 0.3 / (3.15 * len(maps) + 0.3),
         "wspace": 0.02,
         "hspace": 0.02,
     }
@@ -130,6 +130,8 @@ def map_slices(maps: Mapping[str, Map]) -> Figure:
         panels[0].set_ylabel(name, fontsize=12)
     for panel, title in zip(rows[0], ("xy", "xz", "yz"), strict=True):
         panel.set_title(title)
+    if not with_bar:
+        return figure
     bar_angstrom = scale_bar_angstrom(grid)
     start, corner = 0.05 * grid.box, rows[-1, 0]
     corner.plot(
@@ -145,7 +147,7 @@ def scale_bar_angstrom(grid: Grid) -> float:
 
 
 def quality_and_spectrum(quality: Array, eigenvalues: Array | None) -> Figure:
-    figure, (histogram, spectrum) = _pair(3.0)
+    figure, (histogram, spectrum) = pair(3.0)
     histogram.stairs(*np.histogram(quality, 50, (0, 1)), fill=True, color=BLUE)
     histogram.set(xlim=(0, 1), xlabel="Quality", ylabel="Particles", title="Triplet consistency")
     if eigenvalues is None:
@@ -162,7 +164,7 @@ def quality_and_spectrum(quality: Array, eigenvalues: Array | None) -> Figure:
 
 def neighbour_angles(angles_degrees: Mapping[str, Array]) -> Figure:
     """One or two named histograms of the viewing angle between neighbours, on one scale."""
-    figure, panels = _pair(3.0)
+    figure, panels = pair(3.0)
     panels[1].sharey(panels[0])
     for panel, (name, angles) in zip(panels, angles_degrees.items(), strict=False):
         counts, edges = np.histogram(np.minimum(angles, 44.9), 45, (0, 45))

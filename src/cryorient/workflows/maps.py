@@ -10,7 +10,7 @@ from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.maps.fsc import MapComparison, compare_maps
 from cryorient.maps.reconstruction import Reconstruction, reconstruct_map
-from cryorient.maps.volume import Map, read_map, read_mask
+from cryorient.maps.volume import Map, check_map_name, read_map, read_mask
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 
@@ -42,8 +42,7 @@ def reconstruct(
     targets = []
     if output:
         path = Path(output)
-        if path.suffix.lower() not in (".mrc", ".map"):
-            raise InputError(f"{path}: the name of a map must end in .mrc or .map")
+        check_map_name(path)
         endings = (f"_half1{path.suffix}", f"_half2{path.suffix}", "_fsc.json") if halves else ()
         targets = [*(path.with_name(path.stem + ending) for ending in endings), path]
     with use_threads(threads):

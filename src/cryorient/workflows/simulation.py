@@ -17,7 +17,7 @@ from cryorient.imaging import Grid
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.molecules import Molecule, generate_molecule, read_model
 from cryorient.maps.projection import transform_bytes
-from cryorient.maps.simulation import Microscope, symmetry_correlation
+from cryorient.maps.simulation import SYMMETRIC_ENOUGH, Microscope, symmetry_correlation
 from cryorient.maps.volume import Map, read_map
 from cryorient.particles.mrc import write_stack
 from cryorient.particles.relion import write_relion
@@ -34,7 +34,6 @@ ENTRY_FILES = (
 MAP_SUFFIXES = {".mrc", ".map"}
 BOX_PER_DIAMETER = 1.45
 USUAL_PIXEL_ANGSTROM, LARGEST_AUTOMATIC_BOX = 1.5, 256
-SYMMETRIC_ENOUGH = 0.8
 
 
 def simulate(

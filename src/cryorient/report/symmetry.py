@@ -1,0 +1,68 @@
+"""The report of `symmetry`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from cryorient.arrays import Array
+from cryorient.geometry import point_group
+from cryorient.geometry.subgroups import rotation_axes
+from cryorient.report import plots
+from cryorient.report.page import render
+from cryorient.symmetry.result import Symmetry
+from cryorient.symmetry.self_rotation import HIGHEST_FOLD, SelfRotation
+from cryorient.symmetry.tolerance import MATES_ALIKE
+
+SECTIONS = 4
+SECTION_PIXELS = 120
+
+
+def symmetry_report(result: Symmetry, name: str) -> str:
+    rotation, curves = result.self_rotation, result.mate_correlations if result.in_angstrom else {}
+    shown = result.pseudo_symmetry or result.group or "C1"
+    return render(
+        "symmetry.html",
+        name=name,
+        result=result.to_dict(),
+        slices=result.aligned and plots.map_slices({"": result.aligned}, result.in_angstrom),
+        sections=rotation and _sections(rotation, shown),
+        folds=rotation and _folds_and_mates(rotation, curves),
+        averages=[] if result.class_averages is None else list(result.class_averages),
+    )
+
+
+def _sections(rotation: SelfRotation, group: str) -> Figure:
+    """The self-rotation function over a hemisphere of axes, for the folds that matter most."""
+    own = [fold for fold, _ in rotation_axes(point_group(group).operators)] if group != "C1" else []
+    folds = sorted(list(dict.fromkeys([*own, 2, 3, 4, 5]))[:SECTIONS])
+    y, x = np.mgrid[-1 : 1 : SECTION_PIXELS * 1j, -1 : 1 : SECTION_PIXELS * 1j]
+    square = x**2 + y**2
+    axes = np.stack([2 * x, 2 * y, 1 - square], axis=2) / (1 + square[..., None])  # stereographic
+    nearest = np.array([np.abs(row @ rotation.axes.T).argmax(axis=1) for row in axes])
+    figure = Figure(figsize=(plots.WIDTH_INCHES, 2.7))
+    panels = figure.subplots(1, SECTIONS, gridspec_kw={"left": 0.01, "right": 0.92, "wspace": 0.05})
+    for panel, fold in zip(panels, folds, strict=True):
+        values = np.where(square < 1, rotation.correlations(fold)[nearest], np.nan)
+        image = panel.imshow(values, "magma", vmin=0, vmax=1, origin="lower")
+        panel.set_title(f"{fold}-fold")
+        panel.set_axis_off()
+    figure.colorbar(image, figure.add_axes((0.935, 0.15, 0.015, 0.7)))
+    return figure
+
+
+def _folds_and_mates(rotation: SelfRotation, curves: Mapping[str, tuple[Array, Array]]) -> Figure:
+    figure, (bars, shells) = plots.pair(3.0)
+    folds = range(2, HIGHEST_FOLD + 1)
+    bars.bar(folds, [rotation.correlations(fold).max() for fold in folds], color=plots.BLUE)
+    bars.set(title="The best axis of each fold", xlabel="Fold", ylabel="Correlation", ylim=(0, 1))
+    if not curves:
+        shells.remove()
+        return figure
+    for name, (frequencies, correlations) in curves.items():
+        shells.plot(frequencies, correlations, label=name)
+    shells.axhline(MATES_ALIKE, color=plots.GREY, linewidth=0.6, linestyle=":")
+    plots.resolution_axis(shells, frequencies[-1])
+    shells.set(title="Symmetry mates, shell by shell", ylabel="Correlation", ylim=(-0.1, 1.03))
+    shells.legend(fontsize=9)
+    return figure

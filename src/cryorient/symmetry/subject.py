@@ -1,0 +1,128 @@
+"""A map made ready for turning: centred, cropped to its molecule, and sampled on rings."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import fft, ndimage
+
+from cryorient.arrays import Array
+from cryorient.compute.lanes import WIDTH
+from cryorient.imaging import Grid, distance_from_centre, soft_edge
+from cryorient.maps.projection import padded_transform, slices
+from cryorient.maps.volume import Map, fourier_radii
+
+LOCATING_BOX, LARGEST_BOX = 48, 128
+THRESHOLD = 0.2
+SIDE_PER_DIAMETER = 1.5
+# Of the side: the molecule ends at 1/3, and the mask falls to zero before the solvent is sampled.
+MASK_FROM, MASK_EDGE = 0.37, 0.06
+
+
+@dataclass(frozen=True)
+class Rings:
+    """Frequencies on rings around z, over the upper halves of some spheres.
+
+    Attributes:
+        points: (tiles, 3, 16), ring after ring.
+        radii: (shells,) in cycles a box.
+        in_shell: (rings, shells) takes ring means to shell means.
+    """
+
+    points: Array
+    radii: Array
+    in_shell: Array
+
+    @classmethod
+    def on(cls, radii: Array, azimuths: int, spacing: Array | float) -> "Rings":
+        """16 divides `azimuths`. Rings are `spacing` cycles a box apart along a meridian."""
+        counts = np.ceil(np.pi / 2 * radii / spacing).astype(int)
+        shell = np.repeat(np.arange(len(radii)), counts)
+        polar = np.concatenate([(np.arange(n) + 0.5) * np.pi / 2 / n for n in counts])[:, None]
+        azimuth = 2 * np.pi * np.arange(azimuths) / azimuths
+        x, y, z = np.sin(polar) * np.cos(azimuth), np.sin(polar) * np.sin(azimuth), np.cos(polar)
+        points = np.array(np.broadcast_arrays(x, y, z)) * radii[shell, None]
+        areas = (shell[:, None] == np.arange(len(radii))) * np.sin(polar)
+        tiles = points.reshape(3, -1, WIDTH).transpose(1, 0, 2)
+        return cls(np.ascontiguousarray(tiles, np.float32), radii, areas / areas.sum(axis=0))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A map, cropped around its molecule.
+
+    Attributes:
+        origin_angstrom: (3,) the centre of the crop, from the centre of the whole map.
+        centre: (3,) the molecule's centre of mass, from that of the crop, in fractions of its side.
+    """
+
+    cropped: Map
+    origin_angstrom: Array
+    centre: Array
+
+    @classmethod
+    def of(cls, density: Map, like: "Subject | None" = None) -> "Subject":
+        """Find the molecule, or take it to be where that of `like` is."""
+        pixel = density.pixel_size_angstrom
+        if like is None:
+            position, diameter = locate(density)
+            side = SIDE_PER_DIAMETER * diameter
+            box = int(np.clip(2 * math.ceil(side / pixel / 2), 16, LARGEST_BOX))
+            grid, origin = Grid(box, max(side / box, pixel)), np.rint(position / pixel) * pixel
+            centre = (position - origin) / grid.side_angstrom
+        else:
+            grid, origin, centre = like.cropped.grid, like.origin_angstrom, like.centre
+        moved = np.roll(density.density, -np.rint(origin[::-1] / pixel).astype(int), (0, 1, 2))
+        moved -= density.solvent_level
+        # A box that the molecule fills is padded with solvent, not with its mean.
+        padding = max(math.ceil((grid.side_angstrom / pixel - len(moved)) / 2), 0)
+        return cls(Map(np.pad(moved, padding), pixel).resampled(grid), origin, centre)
+
+    @cached_property
+    def mask(self) -> Array:
+        box = self.cropped.grid.box
+        return soft_edge(distance_from_centre(box, 3) / box, MASK_FROM, MASK_EDGE)
+
+    @cached_property
+    def transform(self) -> Array:
+        return padded_transform(
+            Map(self.cropped.density * self.mask, self.cropped.pixel_size_angstrom)
+        )
+
+    def sample(self, rings: Rings, frames: Array, centre: Array | None = None) -> Array:
+        """(n, rings, azimuths) the transform about a centre, on rings turned by n frames."""
+        values = slices(self.transform, frames, rings.points)
+        offsets = ((self.centre if centre is None else centre) @ frames).astype(np.float32)
+        phases = np.tensordot(2 * np.pi * offsets, rings.points, (1, 1))
+        values *= np.cos(phases) + 1j * np.sin(phases)
+        return values.reshape(len(frames), len(rings.in_shell), -1)
+
+    def solvent_power(self, radii: Array) -> Array:
+        """The power that noise like the solvent's gives to each shell of the transform."""
+        density, box = self.cropped.density, self.cropped.grid.box
+        distance = distance_from_centre(box, 3) / box
+        window = (1 - self.mask) * soft_edge(distance, 0.45, 0.05)
+        solvent = (density - np.average(density, weights=window)) * window
+        power = np.abs(fft.rfftn(solvent)) ** 2 * (self.mask**2).sum() / (window**2).sum()
+        shell = np.rint(fourier_radii(box)).astype(int).ravel()
+        means = np.bincount(shell, power.ravel()) / np.maximum(np.bincount(shell), 1)
+        return np.interp(radii, np.arange(len(means)), means)
+
+
+def locate(density: Map) -> tuple[Array, float]:
+    """The molecule's centre of mass (x, y, z) and its diameter, in Å."""
+    coarse = density.resampled(density.grid.with_box(min(density.grid.box, LOCATING_BOX)))
+    blurred = ndimage.gaussian_filter(coarse.density - coarse.solvent_level, 1.0)
+    if blurred.max() < -1.5 * blurred.min():  # the molecule is dark
+        blurred = -blurred
+    mass = np.maximum(blurred - THRESHOLD * blurred.max(), 0)
+    labels, count = ndimage.label(mass)
+    sums = np.bincount(labels.ravel(), mass.ravel(), count + 1)
+    voxels = np.argwhere((sums > 0.002 * sums.sum())[labels])  # specks of noise go
+    if not len(voxels):
+        return np.zeros(3), density.grid.side_angstrom
+    positions = (voxels[:, ::-1] - coarse.grid.box // 2) * coarse.pixel_size_angstrom
+    centre = np.average(positions, axis=0, weights=mass[tuple(voxels.T)])
+    reach = np.linalg.norm(positions - centre, axis=1).max() + coarse.pixel_size_angstrom / 2
+    return centre, 2 * float(reach)

@@ -1,0 +1,130 @@
+"""`abinitio` and `symmetry`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryorient.arrays import PathArg
+from cryorient.compute.memory import require_memory
+from cryorient.compute.outputs import check_targets, files_in, staged, write_json
+from cryorient.compute.threads import use_threads
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, point_group
+from cryorient.maps.volume import Map, check_map_name, holds_a_map, read_map
+from cryorient.particles import Particles
+from cryorient.particles.mrc import write_volume
+from cryorient.particles.reading import as_particles
+from cryorient.symmetry.first_map import FirstMap, first_map
+from cryorient.symmetry.from_map import symmetry_of_map, symmetry_of_unscaled_map
+from cryorient.symmetry.from_particles import symmetry_of_particles
+from cryorient.symmetry.result import Symmetry
+
+log = logging.getLogger(__name__)
+
+NO_PIXEL_SIZE = 1e-3  # in Å; far below any real one
+SYMMETRY_FILES = ("aligned.mrc", "report.html", "symmetry.json")
+
+
+def abinitio(
+    particles: Particles | PathArg,
+    output: PathArg | None = None,
+    *,
+    symmetry: str | PointGroup = "C1",
+    box: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> FirstMap:
+    """A low-resolution map from particles, which may be off centre and hold junk.
+
+    Any poses that they have are not read.
+
+    Args:
+        box: of the map. The default is that of the images.
+    """
+    if output:
+        check_map_name(Path(output))
+    with use_threads(threads):
+        particles, group = as_particles(particles), point_group(symmetry)
+        grid = particles.grid.with_box(box)
+        require_memory(12 * grid.box**3, f"a map in a box of {grid.box}", "pass a smaller --box")
+        targets = [output] if output else []
+        with staged(targets, overwrite=overwrite, inputs=particles.files) as drafts:
+            result = first_map(particles, group, grid, seed)
+            if drafts:
+                result.map.write(drafts[0])
+    return result
+
+
+def find_symmetry(
+    source: Particles | Map | PathArg,
+    output: PathArg | None = None,
+    *,
+    half_maps: Sequence[Map | PathArg] | None = None,
+    pixel_size_angstrom: float | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> Symmetry:
+    """Name the point group of particles, or of a map in any orientation.
+
+    Poses, and any symmetry declared beside the particles, are not read.
+
+    Args:
+        half_maps: of a map, to tell its noise from asymmetry.
+        pixel_size_angstrom: supplies or replaces that of a map's file.
+    """
+    with use_threads(threads):
+        if not isinstance(source, Particles | Map) and not holds_a_map(Path(source)):
+            source = as_particles(source)
+        if isinstance(source, Particles) and half_maps:
+            raise InputError(f"{source.path}: holds particles, and half maps go with a map")
+        given = source.files if isinstance(source, Particles) else [source, *(half_maps or [])]
+        inputs = [path for path in given if not isinstance(path, Map)]
+        targets = files_in(output, SYMMETRY_FILES)
+        check_targets(targets, overwrite, inputs)
+        with staged(targets[1:], overwrite=overwrite) as drafts:
+            if isinstance(source, Particles):
+                result = symmetry_of_particles(source, seed)
+            else:
+                result = _of_map(source, half_maps, pixel_size_angstrom)
+            if drafts:
+                _write(result, Path(inputs[0]).name if inputs else "a map", *drafts)
+                _write_map(result, targets[0], overwrite)
+    return result
+
+
+def _of_map(
+    source: Map | PathArg, half_maps: Sequence[Map | PathArg] | None, pixel_size: float | None
+) -> Symmetry:
+    density, *halves = (
+        own if isinstance(own, Map) else read_map(own, pixel_size, fallback_angstrom=NO_PIXEL_SIZE)
+        for own in (source, *(half_maps or []))
+    )
+    require_memory(24 * density.grid.box**3, f"{source}: turning the map", "pass a smaller map")
+    if len(halves) not in (0, 2):
+        raise InputError(f"{source}: needs two half maps or none, not {len(halves)}")
+    for name, half in zip(half_maps or [], halves, strict=True):
+        if not half.grid.matches(density.grid):
+            raise InputError(f"{name}: has {half.grid}, but {source} has {density.grid}")
+    if unscaled := density.pixel_size_angstrom == NO_PIXEL_SIZE:
+        log.warning("%s: has no pixel size, so no length is given in Å; see --pixel-size", source)
+    return (symmetry_of_unscaled_map if unscaled else symmetry_of_map)(density, halves)
+
+
+def _write(result: Symmetry, name: str, report: Path, summary: Path) -> None:
+    from cryorient.report.symmetry import symmetry_report  # Matplotlib is slow to import
+
+    report.write_text(symmetry_report(result, name), encoding="utf-8", errors="replace")
+    write_json(summary, result.to_dict())
+
+
+def _write_map(result: Symmetry, path: Path, overwrite: bool) -> None:
+    """Noise gives no map, and an earlier job's must not pass for this one's."""
+    if result.aligned is None:
+        if overwrite:
+            path.unlink(missing_ok=True)
+        return
+    with staged([path], overwrite=overwrite) as (draft,):
+        pixel_size = result.aligned.pixel_size_angstrom if result.in_angstrom else 0
+        write_volume(draft, result.aligned.density, pixel_size)
