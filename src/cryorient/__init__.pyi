@@ -8,15 +8,26 @@ from .maps.volume import Map as Map
 from .maps.volume import read_map as read_map
 from .particles import Particles as Particles
 from .particles import read_particles as read_particles
+from .particles.preprocessing import ParticleImages as ParticleImages
+from .particles.preprocessing import Preprocessing as Preprocessing
 from .poses.estimator import Estimator as Estimator
+from .poses.functions import FunctionEstimator as FunctionEstimator
 from .poses.likelihood import LikelihoodEstimator as LikelihoodEstimator
 from .poses.methods import load_estimator as load_estimator
+from .report.distributions import plot_distributions as plot_distributions
+from .workflows.classes import classify as classify
+from .workflows.datasets import add_entry as add_entry
+from .workflows.datasets import download as download
+from .workflows.datasets import entries as entries
+from .workflows.datasets import preprocess as preprocess
 from .workflows.demo import demo as demo
 from .workflows.evaluation import benchmark as benchmark
+from .workflows.evaluation import benchmark_entries as benchmark_entries
 from .workflows.evaluation import evaluate as evaluate
 from .workflows.inspection import inspect as inspect
 from .workflows.maps import fsc as fsc
 from .workflows.maps import reconstruct as reconstruct
+from .workflows.poses import distribution as distribution
 from .workflows.poses import predict as predict
 from .workflows.poses import refine as refine
 from .workflows.poses import train as train
@@ -24,4 +35,3 @@ from .workflows.scoring import score as score
 from .workflows.simulation import simulate as simulate
 
 __version__: str
-from .workflows.classes import classify as classify

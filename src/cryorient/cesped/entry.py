@@ -2,11 +2,13 @@
 
 import json
 import logging
+import os
 import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from cryorient.arrays import PathArg
+from cryorient.cesped.catalogue import PUBLISHED, benchmark_folder
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.particles import Particles, read_particles
@@ -25,6 +27,10 @@ class Entry:
     mask_path: Path | None
 
     @property
+    def name(self) -> str:
+        return Path(os.path.abspath(self.folder)).name  # noqa: PTH100 (a link keeps its name)
+
+    @property
     def files(self) -> list[Path]:
         return [*self.halves[0].files, *self.halves[1].files, *filter(None, [self.mask_path])]
 
@@ -36,20 +42,22 @@ class Entry:
 def read_entry(
     folder: PathArg,
     *,
+    benchmark_dir: PathArg | None = None,
     symmetry: str | PointGroup | None = None,
     mask: PathArg | None = None,
     root: PathArg | None = None,
     contrast: Contrast = "auto",
 ) -> Entry:
-    """Open an entry. `symmetry` and `mask` replace its `info_h.json` and `mask.mrc`."""
-    folder = Path(folder)
-    if not folder.is_dir():
-        raise InputError(f"{folder}: is not a folder with particles_0.star and particles_1.star")
+    """Open an entry by its folder, or by its name in the benchmark folder.
+
+    `symmetry` and `mask` replace its `info_h.json` and `mask.mrc`.
+    """
+    folder = _find_folder(Path(folder), benchmark_dir)
     first, second = (
         read_particles(folder / f"particles_{h}.star", root=root, contrast=contrast) for h in (0, 1)
     )
     if symmetry is None:
-        declared = {_declared_symmetry(folder / f"info_{h}.json") for h in (0, 1)} - {None}
+        declared = {declared_symmetry(folder / f"info_{h}.json") for h in (0, 1)} - {None}
         if len(declared) != 1:
             raise InputError(
                 f"{folder}: info_0.json and info_1.json do not name one symmetry; pass --symmetry"
@@ -66,6 +74,20 @@ def read_entry(
     )
 
 
+def _find_folder(given: Path, benchmark_dir: PathArg | None) -> Path:
+    """A stated benchmark folder comes before the working directory, and the usual one after it."""
+    named = benchmark_folder(benchmark_dir) / given
+    places = [given, named] if benchmark_dir is None else [named, given]
+    found = [place for place in places if (place / "particles_0.star").exists()]
+    if found:
+        return found[0]
+    if str(given) in PUBLISHED:
+        raise InputError(f"{named}: is not there yet; run `cryorient download {given}`")
+    if not given.is_dir():
+        raise InputError(f"{given}: is not a folder with particles_0.star and particles_1.star")
+    return given
+
+
 def as_entry(source: Entry | PathArg) -> Entry:
     return source if isinstance(source, Entry) else read_entry(source)
 
@@ -75,13 +97,14 @@ def symmetry_for(particles: Particles, stated: str | PointGroup | None) -> Point
     if stated is not None:
         return point_group(stated)
     half = re.fullmatch(r"particles_([01])\.star", particles.path.name)
-    if half and (group := _declared_symmetry(particles.path.with_name(f"info_{half[1]}.json"))):
+    if half and (group := declared_symmetry(particles.path.with_name(f"info_{half[1]}.json"))):
         return group
     log.warning("No --symmetry was given, so none (C1) is assumed")
     return point_group("C1")
 
 
-def _declared_symmetry(path: Path) -> PointGroup | None:
+def declared_symmetry(path: Path) -> PointGroup | None:
+    """The group in an `info_h.json`, or None if there is no such file."""
     if not path.is_file():
         return None
     try:

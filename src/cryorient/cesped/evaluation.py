@@ -169,7 +169,7 @@ def evaluate_predictions(
         mask = automatic_mask(true.mean)
     aligned = [p.aligned_resolution_angstrom for _, p in poses if p.aligned_resolution_angstrom]
     return Evaluation(
-        entry_name=entry.folder.resolve().name,
+        entry_name=entry.name,
         errors=errors,
         true_views=np.concatenate([p.rotations[:, :, 2] for p, _ in poses]),
         true_maps=true,

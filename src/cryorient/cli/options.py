@@ -10,13 +10,20 @@ from typer import Argument, Option
 
 import cryorient
 
-_READING = "Reading particles"
+_READING, _NETWORKS = "Reading particles", "Networks"
 
 ParticlesPath = Annotated[
     Path, Argument(metavar="PARTICLES", help="A RELION .star, a cryoSPARC .cs, or an MRC stack.")
 ]
-EntryPath = Annotated[
-    Path, Argument(metavar="ENTRY", help="A folder laid out like a CESPED entry.")
+ENTRY_HELP = "A CESPED entry's name, or a folder laid out like one."
+EntryPath = Annotated[Path, Argument(metavar="ENTRY", help=ENTRY_HELP)]
+BenchmarkDir = Annotated[
+    Path | None,
+    Option(
+        "--benchmark-dir",
+        "--benchmarkDir",
+        help="Where entries are kept. By default ~/tmp/cryoSupervisedDataset, as in cesped.",
+    ),
 ]
 OutputFolder = Annotated[
     Path, Option("--output", "-o", metavar="DIR", help="The folder to write in.")
@@ -27,7 +34,15 @@ Symmetry = Annotated[
         metavar="G", help="Cn, Dn, T, O, I or I1 to I4. By default that of the CESPED entry, or C1."
     ),
 ]
-Method = Annotated[Literal["likelihood"], Option(help="The estimator.")]
+Method = Annotated[Literal["likelihood", "image2sphere"], Option(help="The estimator.")]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"] | None,
+    Option(help="By default CUDA, if there is a GPU.", rich_help_panel=_NETWORKS),
+]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16"] | None,
+    Option(help="By default mixed, where that is faster.", rich_help_panel=_NETWORKS),
+]
 Type = Annotated[
     Literal["S2", "SO3", "SO3xR2"],
     Option(
@@ -76,15 +91,55 @@ def _reading_options(
     """The keywords of `read_particles`, as options."""
 
 
+def for_networks(*flags: str, help: str) -> Any:
+    return Option(*flags, help=help, rich_help_panel=_NETWORKS)
+
+
+def _network_options(
+    preset: Annotated[
+        Literal["small", "published"] | None,
+        for_networks(help="small, the default, suits a CPU. published is CESPED's baseline."),
+    ] = None,
+    encoder: Annotated[str | None, for_networks(help="plain, or any timm model.")] = None,
+    pretrained: Annotated[
+        bool | None,
+        for_networks("--pretrained/--no-pretrained", help="Download the encoder's weights."),
+    ] = None,
+    degree: Annotated[int | None, for_networks(help="Of the spherical harmonics.")] = None,
+    crop: Annotated[float | None, for_networks(help="The share of the side to cut away.")] = None,
+    epochs: Annotated[int | None, for_networks(help="The most to train for.")] = None,
+    batch_size: Annotated[int | None, for_networks(help="On each device.")] = None,
+    learning_rate: Annotated[float | None, for_networks(help="At its highest.")] = None,
+    device: Device = None,
+    precision: Precision = None,
+    workers: Annotated[int | None, for_networks(help="Processes that read images.")] = None,
+) -> None:
+    """Settings that replace a preset's."""
+
+
 def opens_particles(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the reading options, and hand it its `particles` opened with them."""
     reading = inspect.signature(_reading_options).parameters
-    parameters = [*inspect.signature(command).parameters.values(), *reading.values()]
 
     @functools.wraps(command)
     def wrapper(particles: Path, **values: Any) -> None:
         keywords = {name: values.pop(name) for name in reading}
         command(particles=cryorient.read_particles(particles, **keywords), **values)
 
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return wrapper
+    return _with_options(wrapper, _reading_options)
+
+
+def trains_networks(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of a network, which it receives as its `**keywords`."""
+    return _with_options(command, _network_options)
+
+
+def _with_options(command: Callable[..., None], more: Callable[..., None]) -> Callable[..., None]:
+    parameters = [
+        parameter
+        for function in (command, more)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.kind != parameter.VAR_KEYWORD
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command

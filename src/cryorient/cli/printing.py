@@ -1,7 +1,7 @@
 """Results as text. Each layout turns a result's `to_dict()` into (label, value) lines."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,17 @@ def show(
     width = max(len(label) for label, _ in lines)
     for label, value in lines:
         print(one_line(f"{label:{width}}  {value}"))
+
+
+def table(rows: Sequence[Result], columns: Mapping[str, tuple[str, str]]) -> Lines:
+    """Lines that set rows in columns. Each title has the key of its values, and their format."""
+    cells = [list(columns)] + [
+        ["–" if row[key] is None else form.format(row[key]) for key, form in columns.values()]
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for label, *rest in cells:
+        yield label, "  ".join(map(str.rjust, rest, widths[1:]))
 
 
 def one_line(text: str) -> str:

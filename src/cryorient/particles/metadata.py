@@ -21,6 +21,7 @@ ANGLES = ("rlnAngleRot", "rlnAngleTilt", "rlnAnglePsi")
 ORIGINS = ("rlnOriginXAngst", "rlnOriginYAngst")
 ORIGINS_IN_PIXELS = ("rlnOriginX", "rlnOriginY")
 CONFIDENCE = "rlnParticleFigureOfMerit"
+TRUE_CONFIDENCE = "rlnMaxValueProbDistribution"
 ALIGNED_RESOLUTION = "cryorientAlignedResolution"
 PIXEL_SIZE = "rlnImagePixelSize"
 # Each label that a CTF needs besides the defocus, and the option that supplies it.

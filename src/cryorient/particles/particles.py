@@ -175,6 +175,12 @@ class Particles:
         self.metadata.require(label, values, values >= 0, "zero or more")
         return values
 
+    @cached_property
+    def true_confidence(self) -> Array:
+        """(n,) `rlnMaxValueProbDistribution`, which weights training and wMAnE; else ones."""
+        weights = self.weights(labels.TRUE_CONFIDENCE)
+        return np.ones(len(self)) if weights is None else weights
+
     @property
     def aligned_resolution_angstrom(self) -> float | None:
         """The finest detail of a shared reference that the poses were fitted to, if recorded."""
@@ -304,6 +310,16 @@ class Particles:
         for piece in pieces(len(self), size):
             batch = self.read(np.arange(piece.start, piece.stop), grid)
             yield replace(batch, poses=self.poses[piece] if self.has_poses else None)
+
+    def report_unusable(self, unusable: Array, fate: str) -> None:
+        """List the particles that a mask (n,) marks, and refuse a set that has nothing else."""
+        rows = np.flatnonzero(unusable)
+        cause = "a NaN, infinite or constant image, or a NaN or absurd CTF"
+        if len(rows) == len(self):
+            raise InputError(f"{self.path}: every particle has {cause}")
+        if len(rows):
+            listed = self.names.some(rows, most=20)
+            log.warning("%s: %d with %s %s: %s", self.path, len(rows), cause, fate, listed)
 
     def _read_stored(self, rows: Array, grid: Grid) -> tuple[Array, Array]:
         grids, grid_index = self.grids

@@ -1,6 +1,5 @@
 """Particles in Fourier space, with their optics applied: what maps and estimators work on."""
 
-import logging
 import math
 from dataclasses import dataclass
 
@@ -10,14 +9,11 @@ from scipy import fft
 from cryorient.arrays import Array
 from cryorient.compute.lanes import WIDTH, kernel
 from cryorient.compute.threads import pieces
-from cryorient.errors import InputError
 from cryorient.imaging import Grid
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.particles.metadata import distinct_rows
 from cryorient.particles.optics import OpticsGroup
 from cryorient.particles.particles import Particles
-
-log = logging.getLogger(__name__)
 
 PIXELS_IN_CACHE = 1 << 19
 
@@ -75,13 +71,7 @@ class SpectrumReader:
 
     def report_unusable(self, fate: str) -> None:
         """List the unusable particles, and refuse a set that has nothing else."""
-        rows, particles = np.flatnonzero(self.unusable), self.particles
-        cause = "a NaN, infinite or constant image, or a NaN or absurd CTF"
-        if len(rows) == len(particles):
-            raise InputError(f"{particles.path}: every particle has {cause}")
-        if len(rows):
-            listed = particles.names.some(rows, most=20)
-            log.warning("%s: %d with %s %s: %s", particles.path, len(rows), cause, fate, listed)
+        self.particles.report_unusable(self.unusable, fate)
 
     def _read_piece(self, rows: Array, out: Array) -> None:
         batch = self.particles.read(rows, self.grid)

@@ -15,6 +15,9 @@ class PoseDistribution:
     rotations: Array
     probabilities: Array
 
+    def to_dict(self) -> dict[str, int]:
+        return {"particles": len(self.probabilities), "rotations": len(self.rotations)}
+
     def top(self, k: int) -> tuple[Array, Array]:
         """Each image's k likeliest rotations (n, k, 3, 3), best first, and their probabilities."""
         if not 1 <= k <= len(self.rotations):

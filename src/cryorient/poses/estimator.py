@@ -5,7 +5,7 @@ A model is one safetensors file: arrays, and JSON in its header. Loading one run
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
@@ -23,12 +23,17 @@ FORMAT_VERSION = 1
 
 
 @runtime_checkable
-class Estimator(Protocol):
+class PoseModel(Protocol):
     """The constructor stores settings, `fit` learns from poses, and `predict` reads none."""
 
     def fit(self, particles: Particles) -> Self: ...
 
     def predict(self, particles: Particles) -> Poses: ...
+
+
+@runtime_checkable
+class Estimator(PoseModel, Protocol):
+    """A `PoseModel` that can also be stored."""
 
     def save(self, path: PathArg, *, overwrite: bool = False) -> None: ...
 
@@ -61,11 +66,17 @@ class StoredEstimator(ABC):
 
     @classmethod
     def load(cls, path: PathArg) -> Self:
+        return cls._read(path, cls.from_stored)
+
+    @classmethod
+    def _read(cls, path: PathArg, build: Callable[[Any, dict[str, Array]], Self]) -> Self:
         header = read_model_header(Path(path))
         if header["method"] != cls.method:
             raise InputError(f"{path}: is a {header['method']!r} model, not {cls.method!r}")
         try:
-            return cls.from_stored(header["settings"], safetensors.numpy.load_file(path))
+            return build(header["settings"], safetensors.numpy.load_file(path))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
         except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise InputError(f"{path}: is a damaged model: {error!r}") from error
 

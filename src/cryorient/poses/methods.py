@@ -1,24 +1,103 @@
-"""The estimators that `--method` can name."""
+"""Estimators from what a user names or brings. Only a network imports PyTorch."""
 
+import copy
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from cryorient.arrays import PathArg
 from cryorient.errors import InputError
-from cryorient.poses.estimator import read_model_header
+from cryorient.geometry import PointGroup
+from cryorient.particles.preprocessing import Preprocessing
+from cryorient.poses.estimator import PoseModel, read_model_header
+from cryorient.poses.functions import FunctionEstimator
 from cryorient.poses.likelihood import LikelihoodEstimator
 
-METHODS = {LikelihoodEstimator.method: LikelihoodEstimator}
+log = logging.getLogger(__name__)
+
+# A name, a `torch.nn.Module`, an object with `fit` and `predict`, or a trainer function.
+Method: TypeAlias = str | PoseModel | Callable[..., Any]
+# A model file, a fitted estimator, or a module or function from images to rotations.
+Model: TypeAlias = PathArg | PoseModel | Callable[..., Any]
+
+METHODS = ("likelihood", "image2sphere")
 
 
-def estimator_class(method: str) -> type[LikelihoodEstimator]:
-    if method not in METHODS:
+def new_estimator(
+    method: Method, symmetry: PointGroup, box: int | None, seed: int, options: Mapping[str, Any]
+) -> Any:
+    """An estimator to fit. `options` that are not None replace a network's settings."""
+    options = _given(options)
+    if isinstance(method, str) and method not in METHODS:
         raise InputError(f"--method must be one of {', '.join(METHODS)}, not {method!r}")
-    return METHODS[method]
+    if method == "image2sphere" or _is_module(method):
+        from cryorient.poses.networks.options import network_estimator
+
+        network: Any = None if isinstance(method, str) else method
+        return network_estimator(network, symmetry, box, seed, options)
+    _require_no_network_options(options)
+    if isinstance(method, str):
+        return LikelihoodEstimator(symmetry, box=box, seed=seed)
+    if isinstance(method, PoseModel):
+        return copy.deepcopy(method)
+    return FunctionEstimator(trainer=method, preprocessing=Preprocessing(box=box))
 
 
-def load_estimator(path: PathArg) -> LikelihoodEstimator:
+def fitted_estimator(model: Model, options: Mapping[str, Any]) -> Any:
+    """An estimator to predict with. `options` that are not None replace a network's hardware."""
+    options, estimator = _given(options), model
+    if isinstance(model, str | PathLike):
+        estimator = load_estimator(model)
+    elif _is_module(model):
+        from cryorient.poses.networks import NetworkEstimator
+
+        estimator = NetworkEstimator(model)  # type: ignore[arg-type]
+    elif not isinstance(model, PoseModel):
+        estimator = FunctionEstimator(model)
+    if not is_network(estimator):
+        _require_no_network_options(options)
+        return estimator
+    network: Any = copy.copy(estimator)
+    network.hardware = replace(network.hardware, **options)
+    return network
+
+
+def load_estimator(path: PathArg) -> Any:
     """Load a model that `train` wrote, whatever its method."""
     method = read_model_header(Path(path))["method"]
-    if method not in METHODS:
+    if method == LikelihoodEstimator.method:
+        return LikelihoodEstimator.load(path)
+    if method not in ("image2sphere", "network"):
         raise InputError(f"{path}: is a {method!r} model, which needs a newer cryorient")
-    return METHODS[method].load(path)
+    from cryorient.poses.networks import Image2SphereEstimator, NetworkEstimator
+
+    return (NetworkEstimator if method == "network" else Image2SphereEstimator).load(path)
+
+
+def is_network(estimator: object) -> bool:
+    return _is_instance(estimator, "cryorient.poses.networks.estimator", "NetworkEstimator")
+
+
+def _is_module(value: object) -> bool:
+    return _is_instance(value, "torch.nn", "Module")
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Without importing: a class that was never imported has no instances."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _require_no_network_options(options: dict[str, Any]) -> None:
+    if options.pop("device", None) == "cuda":
+        log.warning("--device is for networks; this method does not use it")
+    if options:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in options)
+        raise InputError(f"only a network, such as --method image2sphere, takes {flags}")

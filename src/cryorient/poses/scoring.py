@@ -16,7 +16,6 @@ from cryorient.particles.metadata import CONFIDENCE
 PredictionType = Literal["S2", "SO3", "SO3xR2"]
 # What each type of prediction lacks, and so takes from the truth to make a map.
 BORROWED: dict[str, tuple[str, ...]] = {"S2": ("psi", "origins"), "SO3": ("origins",), "SO3xR2": ()}
-TRUE_CONFIDENCE = "rlnMaxValueProbDistribution"
 ROWS_PER_TASK = 8192
 
 
@@ -99,9 +98,7 @@ class MatchedPrediction:
         if self.predicted.has_origins:
             offsets = self.predicted.origins_angstrom()[self.rows] - self.truth.origins_angstrom()
             shifts = np.hypot(*offsets.T)
-        weights = self.truth.weights(TRUE_CONFIDENCE)
-        weights = np.ones(len(true)) if weights is None else weights
-        return PoseErrors(group, self.prediction_type, angles, shifts, weights)
+        return PoseErrors(group, self.prediction_type, angles, shifts, self.truth.true_confidence)
 
     def completed_poses(self) -> Poses:
         """The predicted poses in the truth's order. What their type lacks is borrowed."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from cryorient.cesped.comparison import Comparison
 from cryorient.cesped.evaluation import Evaluation
 from cryorient.report import plots
 from cryorient.report.page import render
@@ -38,3 +39,7 @@ def evaluation_report(evaluation: Evaluation, links: Mapping[str, str]) -> str:
         fsc=plots.fsc_curves(curves, evaluation.aligned_resolution_angstrom),
         slices=plots.map_slices(filtered),
     )
+
+
+def comparison_report(comparison: Comparison) -> str:
+    return render("comparison.html", method=comparison.method, rows=comparison.rows)

@@ -1,21 +1,35 @@
-"""`train`, `predict` and `refine`."""
+"""`train`, `predict`, `refine` and `distribution`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from cryorient.arrays import PathArg
 from cryorient.cesped.entry import symmetry_for
-from cryorient.compute.outputs import staged
+from cryorient.compute.outputs import files_in, staged
 from cryorient.compute.threads import use_threads
-from cryorient.geometry import PointGroup, Poses
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
-from cryorient.poses.estimator import Estimator
+from cryorient.poses.distribution import PoseDistribution
+from cryorient.poses.estimator import StoredEstimator
 from cryorient.poses.likelihood import LikelihoodEstimator
 from cryorient.poses.likelihood.estimator import USUAL_RANGE_DEGREES
-from cryorient.poses.methods import estimator_class, load_estimator
+from cryorient.poses.methods import Method, Model, fitted_estimator, is_network, new_estimator
+
+DISTRIBUTION_FILES = ("top.npz", "distributions.png")
+TOP_VERSION = 1
+MOST_PLOTS = 12
+
+
+class _NotFirstProcessError(Exception):
+    """Of the processes that train one network, only the first writes it."""
 
 
 def train(
@@ -23,36 +37,62 @@ def train(
     output: PathArg | None = None,
     *,
     symmetry: str | PointGroup | None = None,
-    method: str = "likelihood",
+    method: Method = "likelihood",
     box: int | None = None,
     seed: int = 0,
     threads: int | None = None,
     overwrite: bool = False,
-) -> LikelihoodEstimator:
-    """Fit an estimator to particles with poses.
+    **network_options: Any,
+) -> Any:
+    """Fit an estimator to particles with poses, and return it.
+
+    A network saves each epoch in `OUTPUT.checkpoint`, resumes from that, and deletes it at the end.
 
     Args:
         symmetry: by default that of the CESPED entry which the particles are half of, or C1.
+        method: "likelihood", "image2sphere", a `torch.nn.Module`, an object with `fit` and
+            `predict`, or a function from `ParticleImages` to a predictor.
         box: resample the images to this many pixels.
-        seed: for the split into half sets, where the table has none.
+        seed: for everything random, such as the split into half sets where the table has none.
+        network_options: `preset`, `pretrained`, or any attribute of `Preprocessing`,
+            `Architecture`, `Training` or `Hardware`.
     """
     with use_threads(threads):
         particles = as_particles(particles)
-        estimator = estimator_class(method)(symmetry_for(particles, symmetry), box=box, seed=seed)
-        with staged(
-            [output] if output else [], overwrite=overwrite, inputs=particles.files
-        ) as drafts:
-            estimator.fit(particles)
-            if drafts:
-                estimator.write(drafts[0])
+        group = symmetry_for(particles, symmetry)
+        estimator = new_estimator(method, group, box, seed, network_options)
+        if output and not isinstance(estimator, StoredEstimator):
+            raise InputError(f"{output}: this estimator has no stored form; leave out the output")
+        checkpoint = add_checkpoint(estimator, output)
+        with suppress(_NotFirstProcessError):
+            with staged(
+                [output] if output else [], overwrite=overwrite, inputs=particles.files
+            ) as drafts:
+                estimator.fit(particles)
+                if is_network(estimator) and not estimator.is_first_process_:
+                    raise _NotFirstProcessError
+                if drafts:
+                    estimator.write(drafts[0])
+            if checkpoint:
+                checkpoint.unlink(missing_ok=True)
     return estimator
 
 
+def add_checkpoint(estimator: Any, model_path: PathArg | None) -> Path | None:
+    """Have a network that has no checkpoint keep one beside its model, and return that path."""
+    if not (model_path and is_network(estimator) and estimator.checkpoint is None):
+        return None
+    estimator.checkpoint = Path(f"{Path(model_path)}.checkpoint")
+    return estimator.checkpoint
+
+
 def predict(
-    model: Estimator | PathArg,
+    model: Model,
     particles: Particles | PathArg,
     output: PathArg | None = None,
     *,
+    device: str | None = None,
+    precision: str | None = None,
     threads: int | None = None,
     overwrite: bool = False,
 ) -> Particles:
@@ -60,9 +100,13 @@ def predict(
 
     Poses that the particles already have are not read. `output` ends in `.star`, or in `.cs` for
     particles that came from one.
+
+    Args:
+        model: a model file, a fitted estimator, or a module or function from images to rotations.
+        device, precision: for a network, as in `Hardware`.
     """
     with use_threads(threads):
-        estimator = model if isinstance(model, Estimator) else load_estimator(model)
+        estimator = fitted_estimator(model, {"device": device, "precision": precision})
         return _give_poses(estimator.predict, model, particles, output, overwrite)
 
 
@@ -88,6 +132,56 @@ def refine(
         return _give_poses(polish, model, particles, output, overwrite)
 
 
+def distribution(
+    model: Model,
+    particles: Particles | PathArg,
+    output: PathArg | None = None,
+    *,
+    first: int = 6,
+    top: int = 5,
+    order: int = 3,
+    device: str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> PoseDistribution:
+    """The first particles' probabilities over all of `so3_grid(order)`.
+
+    `top.npz` holds each one's `top` likeliest `rotations` and their `probabilities`, and
+    `distributions.png` shows up to 12, with the table's own poses if it has any.
+    """
+    if first < 1:
+        raise InputError(f"--first must be at least 1, not {first}")
+    with use_threads(threads):
+        estimator, particles = fitted_estimator(model, {"device": device}), as_particles(particles)
+        if not hasattr(estimator, "pose_distribution"):
+            raise InputError("this model gives single poses, and no distribution")
+        targets, inputs = files_in(output, DISTRIBUTION_FILES), _inputs(model, particles)
+        with staged(targets, overwrite=overwrite, inputs=inputs) as drafts:
+            chosen = particles[:first]
+            found = estimator.pose_distribution(chosen, order, expand_symmetry=True)
+            if drafts:
+                _write_distributions(found, chosen, point_group(estimator.symmetry), top, *drafts)
+    return found
+
+
+def _write_distributions(
+    found: PoseDistribution, chosen: Particles, group: PointGroup, top: int, table: Path, plot: Path
+) -> None:
+    from cryorient.report.distributions import plot_distributions  # Matplotlib is slow to import
+
+    rotations, probabilities = found.top(top)
+    with table.open("wb") as file:
+        np.savez(file, rotations=rotations, probabilities=probabilities, format_version=TOP_VERSION)
+    shown = PoseDistribution(found.rotations, found.probabilities[:MOST_PLOTS])
+    titles = [chosen.names.name(row)[-60:] for row in range(len(shown.probabilities))]
+    truth = chosen.poses.rotations if chosen.has_poses else None
+    plot_distributions(shown, titles, truth, group).savefig(plot, format="png", dpi=120)
+
+
+def _inputs(model: object, particles: Particles) -> list[PathArg]:
+    return [model, *particles.files] if isinstance(model, str | PathLike) else [*particles.files]
+
+
 def _give_poses(
     find: Callable[[Particles], Poses],
     model: object,
@@ -96,7 +190,7 @@ def _give_poses(
     overwrite: bool,
 ) -> Particles:
     particles = as_particles(particles)
-    inputs = [model, *particles.files] if isinstance(model, str | PathLike) else particles.files
+    inputs = _inputs(model, particles)
     if output:
         particles.check_output_name(Path(output))
     with staged([output] if output else [], overwrite=overwrite, inputs=inputs) as drafts:

@@ -1,40 +1,152 @@
-"""`evaluate` and `benchmark`."""
+"""`entries`, `download`, `add-entry`, `preprocess`, `evaluate` and `benchmark`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Typer
+from typer import Argument, BadParameter, Option, Typer
 
 import cryorient
 from cryorient.cli import options, printing
-from cryorient.cli.options import Json, Overwrite, Seed, Threads
+from cryorient.cli.options import BenchmarkDir, Json, Overwrite, Seed, Threads, opens_particles
+from cryorient.cli.printing import Lines, Result
 
 app = Typer()
+
+_TYPE_HELP = "What was predicted: views, rotations, or rotations and shifts."
+
+
+def _as_in_cesped(flag: str, stands_for: str) -> Any:
+    return Option(flag, help=f"In place of {stands_for}.", rich_help_panel="As cesped names them")
+
+
+@app.command()
+def entries(benchmark_dir: BenchmarkDir = None, json: Json = False) -> None:
+    """List CESPED's entries and your own, and which halves are on this machine."""
+    printing.show({"entries": cryorient.entries(benchmark_dir)}, _entry_lines, json)
+
+
+@app.command()
+def download(
+    name: Annotated[str, Argument(metavar="ENTRY", help="A name from `entries`.")],
+    benchmark_dir: BenchmarkDir = None,
+    half: Annotated[int | None, Option(min=0, max=1, help="Only this half.")] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace files that differ from the published ones.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Fetch a CESPED entry and its mask from Zenodo, or finish doing so."""
+    folder = cryorient.download(name, benchmark_dir, half=half, overwrite=overwrite)
+    printing.show({"entry": name, "folder": str(folder)}, _folder_lines, json)
+
+
+@app.command()
+@opens_particles
+def add_entry(
+    particles: options.ParticlesPath,
+    name: Annotated[str, Argument(metavar="NAME", help="Of the new entry.")],
+    symmetry: Annotated[str, Option(metavar="G", help="Cn, Dn, T, O, I or I1 to I4.")],
+    benchmark_dir: BenchmarkDir = None,
+    half: Annotated[
+        int | None, Option(min=0, max=1, help="The half that they are. By default they are split.")
+    ] = None,
+    mask: options.Mask = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Copy particles with poses into the benchmark folder, as an entry of your own."""
+    folder = cryorient.add_entry(
+        particles,
+        name,
+        benchmark_dir,
+        symmetry=symmetry,
+        half=half,
+        mask=mask,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    printing.show({"entry": name, "folder": str(folder)}, _folder_lines, json)
+
+
+@app.command()
+@opens_particles
+def preprocess(
+    particles: options.ParticlesPath,
+    output: options.OutputFolder,
+    new_pixel_size: Annotated[
+        float | None, Option(help="In Å. By default 1.5, unless --box is given.")
+    ] = None,
+    box: Annotated[int | None, Option(help="The side of the new images, in pixels.")] = None,
+    crop: Annotated[float, Option(help="The share of the side to cut away.")] = 0.0,
+    phase_flip: Annotated[bool, Option(help="Multiply by the sign of the CTF.")] = True,
+    normalise: Annotated[bool, Option(help="To a background of mean 0 and sd 1.")] = True,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Resample, phase-flip, normalise and crop images for a network."""
+    made = cryorient.preprocess(
+        particles,
+        output,
+        pixel_size_angstrom=new_pixel_size,
+        box=box,
+        crop=crop,
+        phase_flip=phase_flip,
+        normalise=normalise,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show({"particles": len(made), **vars(made.grid)}, _stack_lines, json, made.path)
 
 
 @app.command()
 def evaluate(
-    entry: options.EntryPath,
-    half0: Annotated[Path, Argument(metavar="HALF0.star", help="Predictions for half 0.")],
-    half1: Annotated[Path, Argument(metavar="HALF1.star", help="Predictions for half 1.")],
-    output: options.OutputFolder,
-    prediction_type: options.Type = "SO3xR2",
+    entry: Annotated[Path | None, Argument(metavar="ENTRY", help=options.ENTRY_HELP)] = None,
+    half0: Annotated[
+        Path | None, Argument(metavar="HALF0.star", help="Predictions for half 0.")
+    ] = None,
+    half1: Annotated[
+        Path | None, Argument(metavar="HALF1.star", help="Predictions for half 1.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", "--outdir", metavar="DIR", help="The folder to write in."),
+    ] = None,
+    prediction_type: Annotated[
+        Literal["S2", "SO3", "SO3xR2"],
+        Option("--type", "--predictionType", case_sensitive=False, help=_TYPE_HELP),
+    ] = "SO3xR2",
     confidence_weights: options.ConfidenceWeights = True,
+    benchmark_dir: BenchmarkDir = None,
     symmetry: options.Symmetry = None,
     mask: options.Mask = None,
     box: options.Box = None,
     root: options.Root = None,
     contrast: options.Contrast = "auto",
-    threads: Threads = None,
+    threads: Annotated[
+        int | None,
+        Option("--threads", "--n_cpus", min=1, max=1024, help="By default, every core."),
+    ] = None,
     overwrite: Overwrite = False,
     json: Json = False,
+    entry_flag: Annotated[Path | None, _as_in_cesped("--targetName", "ENTRY")] = None,
+    half0_flag: Annotated[Path | None, _as_in_cesped("--half0PredsFname", "HALF0.star")] = None,
+    half1_flag: Annotated[Path | None, _as_in_cesped("--half1PredsFname", "HALF1.star")] = None,
 ) -> None:
     """Score predictions for both halves of an entry, as CESPED does."""
-    opened = cryorient.read_entry(entry, symmetry=symmetry, mask=mask, root=root, contrast=contrast)
+    opened = cryorient.read_entry(
+        _one_of(entry, entry_flag, "ENTRY or --targetName"),
+        benchmark_dir=benchmark_dir,
+        symmetry=symmetry,
+        mask=mask,
+        root=root,
+        contrast=contrast,
+    )
     result = cryorient.evaluate(
         opened,
-        half0,
-        half1,
+        _one_of(half0, half0_flag, "HALF0.star or --half0PredsFname"),
+        _one_of(half1, half1_flag, "HALF1.star or --half1PredsFname"),
         output,
         prediction_type=prediction_type,
         confidence_weights=confidence_weights,
@@ -42,16 +154,21 @@ def evaluate(
         threads=threads,
         overwrite=overwrite,
     )
-    printing.show(result.to_dict(), printing.evaluation, json, output / "report.html")
+    printing.show(result.to_dict(), printing.evaluation, json, output and output / "report.html")
 
 
 @app.command()
+@options.trains_networks
 def benchmark(
-    entry: options.EntryPath,
+    names: Annotated[list[Path], Argument(metavar="ENTRY...", help=options.ENTRY_HELP)],
     output: options.OutputFolder,
     method: options.Method = "likelihood",
-    prediction_type: options.Type = "SO3xR2",
+    prediction_type: Annotated[
+        Literal["S2", "SO3", "SO3xR2"] | None,
+        Option("--type", case_sensitive=False, help="By default SO3xR2, or for a network SO3."),
+    ] = None,
     confidence_weights: options.ConfidenceWeights = True,
+    benchmark_dir: BenchmarkDir = None,
     symmetry: options.Symmetry = None,
     mask: options.Mask = None,
     box: options.Box = None,
@@ -61,18 +178,66 @@ def benchmark(
     threads: Threads = None,
     overwrite: Overwrite = False,
     json: Json = False,
+    **settings: Any,
 ) -> None:
-    """Train on each half of an entry, predict the other, and evaluate."""
-    opened = cryorient.read_entry(entry, symmetry=symmetry, mask=mask, root=root, contrast=contrast)
-    result = cryorient.benchmark(
-        opened,
-        output,
-        method=method,
-        prediction_type=prediction_type,
-        confidence_weights=confidence_weights,
-        box=box,
-        seed=seed,
-        threads=threads,
-        overwrite=overwrite,
-    )
-    printing.show(result.to_dict(), printing.evaluation, json, output / "report.html")
+    """Train on each half of an entry, predict the other, and evaluate. Several give one table."""
+    reading: dict[str, Any] = {"symmetry": symmetry, "mask": mask, "root": root}
+    opened = [
+        cryorient.read_entry(name, benchmark_dir=benchmark_dir, contrast=contrast, **reading)
+        for name in names
+    ]
+    settings |= {"method": method, "box": box, "seed": seed, "threads": threads}
+    settings |= {"prediction_type": prediction_type, "confidence_weights": confidence_weights}
+    if len(opened) == 1:
+        result = cryorient.benchmark(opened[0], output, overwrite=overwrite, **settings)
+        printing.show(result.to_dict(), printing.evaluation, json, output / "report.html")
+    else:
+        table = cryorient.benchmark_entries(opened, output, overwrite=overwrite, **settings)
+        printing.show(table.to_dict(), _comparison_lines, json, output / "report.html")
+
+
+def _one_of(argument: Path | None, flag: Path | None, names: str) -> Path:
+    given = [path for path in (argument, flag) if path is not None]
+    if len(given) != 1:
+        raise BadParameter(f"give either {names}")
+    return given[0].expanduser()
+
+
+def _entry_lines(result: Result) -> Lines:
+    rows = [
+        {**row, "local_halves": ", ".join(map(str, row["local_halves"])) or None}
+        for row in result["entries"]
+    ]
+    columns = {
+        "Entry": ("name", "{}"),
+        "Symmetry": ("symmetry", "{}"),
+        "Box": ("box", "{}"),
+        "Published MAnE": ("published_mean_error_degrees", "{:.1f}°"),
+        "Halves here": ("local_halves", "{}"),
+    }
+    return printing.table(rows, columns)
+
+
+def _comparison_lines(result: Result) -> Lines:
+    columns = {
+        "Entry": ("entry", "{}"),
+        "Particles": ("particles", "{:,}"),
+        "Type": ("prediction_type", "{}"),
+        "MAnE": ("mean_error_degrees", "{:.2f}°"),
+        "Published": ("published_mean_error_degrees", "{:.1f}°"),
+        "wMAnE": ("weighted_mean_error_degrees", "{:.2f}°"),
+        "Median": ("median_error_degrees", "{:.2f}°"),
+        "ΔPCC": ("delta_pcc", "{:+.3f}"),
+        "ΔFSC 0.5": ("delta_fsc_05_angstrom", "{:+.2f} Å"),
+    }
+    return printing.table(result["entries"], columns)
+
+
+def _folder_lines(result: Result) -> Lines:
+    yield "Entry", result["entry"]
+    yield "Folder", result["folder"]
+
+
+def _stack_lines(result: Result) -> Lines:
+    yield "Particles", f"{result['particles']:,}"
+    yield "Grid", f"{result['box']} px of {result['pixel_size_angstrom']:.4g} Å"

@@ -1,7 +1,7 @@
-"""`train`, `predict`, `refine` and `score`."""
+"""`train`, `predict`, `refine`, `distribution` and `score`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -15,6 +15,7 @@ app = Typer()
 
 @app.command()
 @opens_particles
+@options.trains_networks
 def train(
     particles: options.ParticlesPath,
     output: Annotated[
@@ -27,6 +28,9 @@ def train(
     threads: Threads = None,
     overwrite: Overwrite = False,
     json: Json = False,
+    devices: Annotated[int | None, options.for_networks(help="GPUs to use on each node.")] = None,
+    nodes: Annotated[int | None, options.for_networks(help="Machines to train on.")] = None,
+    **network_options: Any,
 ) -> None:
     """Learn a model from particles with poses."""
     estimator = cryorient.train(
@@ -38,8 +42,12 @@ def train(
         seed=seed,
         threads=threads,
         overwrite=overwrite,
+        devices=devices,
+        nodes=nodes,
+        **network_options,
     )
-    printing.show(estimator.to_dict(), _model_lines, json, output)
+    if getattr(estimator, "is_first_process_", True):
+        printing.show(estimator.to_dict(), _model_lines, json, output)
 
 
 @app.command()
@@ -50,12 +58,22 @@ def predict(
     output: Annotated[
         Path, Option("--output", "-o", metavar="POSES", help="A .star, or for .cs input a .cs.")
     ],
+    device: options.Device = None,
+    precision: options.Precision = None,
     threads: Threads = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Give each particle angles, an origin and a confidence."""
-    predicted = cryorient.predict(model, particles, output, threads=threads, overwrite=overwrite)
+    predicted = cryorient.predict(
+        model,
+        particles,
+        output,
+        device=device,
+        precision=precision,
+        threads=threads,
+        overwrite=overwrite,
+    )
     printing.show(predicted.poses.to_dict(), _prediction_lines, json, output)
 
 
@@ -81,6 +99,35 @@ def refine(
         model, particles, output, range_degrees=range_degrees, threads=threads, overwrite=overwrite
     )
     printing.show(refined.poses.to_dict(), _prediction_lines, json, output)
+
+
+@app.command()
+@opens_particles
+def distribution(
+    model: Annotated[Path, Argument(metavar="MODEL", help="From `train`.")],
+    particles: options.ParticlesPath,
+    output: options.OutputFolder,
+    first: Annotated[int, Option(help="How many particles, from the top of the table.")] = 6,
+    top: Annotated[int, Option(help="How many rotations to keep for each.")] = 5,
+    order: Annotated[int, Option(help="Of the grid: 3 has steps of 7.5°, and 4 of 3.75°.")] = 3,
+    device: options.Device = None,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Plot some particles' probabilities over all rotations, and list the likeliest."""
+    found = cryorient.distribution(
+        model,
+        particles,
+        output,
+        first=first,
+        top=top,
+        order=order,
+        device=device,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show(found.to_dict(), _distribution_lines, json, output)
 
 
 @app.command()
@@ -111,6 +158,14 @@ def score(
 def _model_lines(result: Result) -> Lines:
     yield "Method", result["method"]
     yield from printing.grid(result)
+    if "parameters" in result:
+        epochs = len(result["validation_wmane_by_epoch"])
+        yield "Parameters", f"{result['parameters']:,}"
+        yield (
+            "Validation",
+            f"wMAnE {result['validation_wmane_degrees']:.2f}°, best of {epochs} epochs",
+        )
+        return
     yield "Reference", f"{result['reference_resolution_angstrom']:.1f} Å at masked FSC 0.143"
     yield "Origins", f"searched within {result['origin_range_angstrom']:.1f} Å"
 
@@ -118,4 +173,12 @@ def _model_lines(result: Result) -> Lines:
 def _prediction_lines(result: Result) -> Lines:
     yield "Particles", f"{result['particles']:,}"
     yield "Mean confidence", f"{result['mean_confidence']:.3f}"
-    yield "Aligned to", f"{result['aligned_resolution_angstrom']:.1f} Å"
+    if (aligned := result["aligned_resolution_angstrom"]) is None:
+        yield "Origins", "zero: a network finds none, and `refine` does"
+    else:
+        yield "Aligned to", f"{aligned:.1f} Å"
+
+
+def _distribution_lines(result: Result) -> Lines:
+    yield "Particles", f"{result['particles']:,}"
+    yield "Rotations", f"{result['rotations']:,}"

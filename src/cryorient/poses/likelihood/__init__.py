@@ -1,5 +1,6 @@
 """The likelihood estimator. docs/poses.md describes the method."""
 
-from cryorient.poses.likelihood.estimator import LikelihoodEstimator, PoseDistribution
+from cryorient.poses.distribution import PoseDistribution
+from cryorient.poses.likelihood.estimator import LikelihoodEstimator
 
 __all__ = ["LikelihoodEstimator", "PoseDistribution"]

@@ -1,0 +1,1 @@
+from .dataset import ParticlesDataset as ParticlesDataset

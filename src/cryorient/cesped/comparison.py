@@ -1,0 +1,33 @@
+"""One method's figures on several entries, beside the published baseline."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cryorient.cesped.catalogue import PUBLISHED
+from cryorient.cesped.evaluation import Evaluation
+
+SUMMARY_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A row of figures for each entry. `to_dict` is the content of `summary.json`."""
+
+    method: str
+    rows: list[dict[str, Any]]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": SUMMARY_VERSION, "method": self.method, "entries": self.rows}
+
+
+def summary_row(name: str, evaluation: Evaluation) -> dict[str, Any]:
+    """An entry counts as a published one if its folder has that name."""
+    maps, published = evaluation.masked.to_dict(), PUBLISHED.get(name)
+    return {
+        "entry": name,
+        **evaluation.pooled_errors.to_dict(),
+        "published_mean_error_degrees": published and published.baseline_degrees,
+        "masked_correlation": maps["predicted_vs_true"]["correlation"],
+        "delta_pcc": maps["delta_pcc"],
+        "delta_fsc_05_angstrom": maps["delta_fsc_05_angstrom"],
+    }

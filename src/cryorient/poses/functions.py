@@ -1,0 +1,82 @@
+"""Plain functions as an estimator, from any framework or none."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.compute.progress import progress
+from cryorient.compute.threads import pieces
+from cryorient.errors import InputError
+from cryorient.geometry import Poses
+from cryorient.particles import Particles
+from cryorient.particles.preprocessing import ParticleImages, Preprocessing
+
+Predictor = Callable[[Array], Any]
+IMAGES_PER_CALL = 128
+
+
+class FunctionEstimator:
+    """Trains and predicts with a user's functions. It is never written to a file.
+
+    Args:
+        predictor: from images (n, 1, box, box) to rotations (n, 3, 3), or to `Poses`.
+        trainer: from the training particles, as `ParticleImages`, to a predictor.
+    """
+
+    prediction_type: ClassVar[str] = "SO3"
+
+    def __init__(
+        self,
+        predictor: Predictor | None = None,
+        *,
+        trainer: Callable[[ParticleImages], Predictor] | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> None:
+        self.predictor, self.trainer, self.preprocessing = predictor, trainer, preprocessing
+
+    def fit(self, particles: Particles) -> Self:
+        if self.trainer is not None:
+            images, _ = ParticleImages(particles, self.preprocessing), particles.poses
+            self.predictor, self.preprocessing = self.trainer(images), images.steps
+        return self
+
+    def predict(self, particles: Particles) -> Poses:
+        if not callable(self.predictor):
+            raise InputError("there is no predictor: a trainer must return a function of images")
+        images, n = ParticleImages(particles, self.preprocessing), len(particles)
+        rotations, origins, confidence = np.empty((n, 3, 3)), np.empty((n, 2)), np.empty(n)
+        usable = np.empty(n, bool)
+        with progress("Predicting", n) as advance:
+            for piece in pieces(n, IMAGES_PER_CALL):
+                rows = particles.storage_order[piece]
+                batch, usable[rows] = images.read_images(rows)
+                poses = _as_poses(self.predictor(batch), len(rows))
+                rotations[rows], origins[rows] = poses.rotations, poses.origins_angstrom
+                confidence[rows] = poses.weights
+                advance(len(rows))
+        rotations[~usable], origins[~usable], confidence[~usable] = np.eye(3), 0, 0
+        if len(bad := np.flatnonzero(~are_rotations(rotations))):
+            raise InputError(
+                f"{particles.path}: the predictor's matrix is not a rotation for "
+                f"{particles.names.some(bad)}"
+            )
+        particles.report_unusable(~usable, "given zero confidence")
+        return Poses(rotations, origins, confidence)
+
+
+def are_rotations(matrices: Array) -> Array:
+    """Which of (n, 3, 3) are rotations, to within the rounding of half precision."""
+    matrices = np.nan_to_num(matrices, posinf=0, neginf=0)
+    orthogonal = np.abs(matrices @ matrices.mT - np.eye(3)).max(axis=(1, 2)) < 0.05
+    return orthogonal & (np.linalg.det(matrices) > 0)
+
+
+def _as_poses(answer: Any, count: int) -> Poses:
+    rotations = np.asarray(answer.rotations if isinstance(answer, Poses) else answer)
+    if rotations.shape != (count, 3, 3):
+        raise InputError(
+            f"a predictor must give rotations of shape {(count, 3, 3)}, not {rotations.shape}"
+        )
+    return answer if isinstance(answer, Poses) else Poses(rotations, np.zeros((count, 2)))

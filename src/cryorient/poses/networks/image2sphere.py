@@ -1,0 +1,77 @@
+"""Image2Sphere (Klee et al. 2023), the baseline of the CESPED benchmark."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from cryorient.geometry import PointGroup, point_group
+from cryorient.limits import MAX_GRID_ORDER
+from cryorient.poses.networks.encoders import PLAIN, build_encoder
+from cryorient.poses.networks.settings import require_within
+from cryorient.poses.networks.spherical import (
+    HemisphereProjection,
+    RotationConvolution,
+    RotationGrid,
+    RotationReLU,
+    SphereConvolution,
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The sizes of an Image2Sphere network. The defaults are the small preset's.
+
+    Attributes:
+        encoder: "plain", or the name of a timm model.
+        degree: of the harmonics. Features on SO(3) are no narrower than about 180°/degree.
+        sphere_channels, rotation_channels: of the signals on the sphere and on SO(3).
+        projection_order: the HEALPix order of the points that the feature map is laid on.
+        projected_share: of those points, in training.
+        grid_order: of the `so3_grid` that it gives logits on.
+    """
+
+    encoder: str = PLAIN
+    degree: int = 6
+    sphere_channels: int = 64
+    rotation_channels: int = 8
+    projection_order: int = 2
+    projected_share: float = 1.0
+    grid_order: int = 3
+
+    def __post_init__(self) -> None:
+        require_within(self, degree=(1, 16), sphere_channels=(1, 4096), rotation_channels=(1, 256))
+        require_within(self, projection_order=(1, 5), projected_share=(0.01, 1))
+        require_within(self, grid_order=(1, MAX_GRID_ORDER))
+
+
+class Image2Sphere(nn.Module):
+    """Images (n, 1, box, box) to logits (n, cells) over `so3_grid(grid_order)`, flattened."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        box: int,
+        symmetry: str | PointGroup = "C1",
+        *,
+        pretrained: bool = False,
+    ) -> None:
+        super().__init__()
+        self.architecture = sizes = architecture
+        degree, channels = sizes.degree, sizes.rotation_channels
+        self.encoder = build_encoder(sizes.encoder, box, pretrained)
+        self.reduction = nn.Conv2d(self.encoder.channels, sizes.sphere_channels, 1)
+        self.spherical = nn.Sequential(
+            HemisphereProjection(degree, 2**sizes.projection_order, sizes.projected_share),
+            SphereConvolution(degree, sizes.sphere_channels, channels),
+            RotationReLU(degree),
+            RotationConvolution(degree, channels, 1, point_group(symmetry)),
+        )
+        self.grid = RotationGrid.healpix(degree, sizes.grid_order)
+        self.encoder.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        signal = self.spherical(self.reduction(self.encoder(images)))
+        # Neighbouring cells differ by less than half precision resolves.
+        with torch.autocast(images.device.type, enabled=False):
+            return self.grid(signal.float()).flatten(1)
