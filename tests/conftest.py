@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from projects import Project
+from zenodo import Zenodo
 
 import cryorient
 from cryorient.cli import run
@@ -101,6 +102,31 @@ def project(entry, tmp_path):
 def clean_map(entry):
     """The C1 map of an unedited `project`."""
     return cryorient.reconstruct(entry.halves[1][:120], symmetry="C1").map.density
+
+
+@pytest.fixture
+def server(entry, monkeypatch):
+    """Stands in for Zenodo, and has `entry` as the entry TEST."""
+    with Zenodo() as started:
+        started.publish("TEST", entry.folder)
+        monkeypatch.setenv("CRYORIENT_ZENODO_URL", started.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield started
+        started.shutdown()
+
+
+@pytest.fixture
+def manual(tmp_path, monkeypatch):
+    """Run the first Python example under a heading of a page, and return its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run_example(page, heading):
+        text = (Path(__file__).parents[1] / "docs" / page).read_text()
+        section = text.split(f"# {heading}\n")[1]
+        exec(section.split("```python\n")[1].split("```")[0], variables := {})
+        return variables
+
+    return run_example
 
 
 class Command:

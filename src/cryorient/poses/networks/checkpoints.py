@@ -2,7 +2,6 @@
 
 import logging
 import math
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -89,11 +88,13 @@ class SafeFiles(CheckpointIO):
             torch.save({**checkpoint, "cryorient_format_version": CHECKPOINT_VERSION}, file)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        try:
-            checkpoint = torch.load(path, "cpu", weights_only=True)
-            version = checkpoint["cryorient_format_version"]
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError) as error:
-            raise InputError(f"{path}: is not a checkpoint, or is damaged; delete it") from error
+        with Path(path).open("rb") as file:
+            try:
+                checkpoint = torch.load(file, "cpu", weights_only=True)
+                version = checkpoint["cryorient_format_version"]
+            except Exception as error:  # PyTorch raises many kinds
+                cause = "is not a checkpoint, or is damaged; delete it"
+                raise InputError(f"{path}: {cause}") from error
         if version != CHECKPOINT_VERSION:
             raise InputError(f"{path}: has format version {version}, which needs a newer cryorient")
         return checkpoint

@@ -29,6 +29,7 @@ class Architecture:
         projection_order: the HEALPix order of the points that the feature map is laid on.
         projected_share: of those points, in training.
         grid_order: of the `so3_grid` that it gives logits on.
+        training_grid_order: the same in training, where a coarser grid saves time.
     """
 
     encoder: str = PLAIN
@@ -38,15 +39,18 @@ class Architecture:
     projection_order: int = 2
     projected_share: float = 1.0
     grid_order: int = 3
+    training_grid_order: int = 2
 
     def __post_init__(self) -> None:
         require_within(self, degree=(1, 16), sphere_channels=(1, 4096), rotation_channels=(1, 256))
         require_within(self, projection_order=(1, 5), projected_share=(0.01, 1))
-        require_within(self, grid_order=(1, MAX_GRID_ORDER))
+        require_within(
+            self, grid_order=(2, MAX_GRID_ORDER), training_grid_order=(1, self.grid_order)
+        )
 
 
 class Image2Sphere(nn.Module):
-    """Images (n, 1, box, box) to logits (n, cells) over `so3_grid(grid_order)`, flattened."""
+    """Images (n, 1, box, box) to logits (n, cells) over an `so3_grid`, flattened."""
 
     def __init__(
         self,
@@ -68,10 +72,13 @@ class Image2Sphere(nn.Module):
             RotationConvolution(degree, channels, 1, point_group(symmetry)),
         )
         self.grid = RotationGrid.healpix(degree, sizes.grid_order)
+        self.training_grid = self.grid
+        if sizes.training_grid_order != sizes.grid_order:
+            self.training_grid = RotationGrid.healpix(degree, sizes.training_grid_order)
         self.encoder.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         signal = self.spherical(self.reduction(self.encoder(images)))
         # Neighbouring cells differ by less than half precision resolves.
         with torch.autocast(images.device.type, enabled=False):
-            return self.grid(signal.float()).flatten(1)
+            return (self.training_grid if self.training else self.grid)(signal.float()).flatten(1)

@@ -75,7 +75,7 @@ def likeliest_poses(output: Tensor, operators: Tensor) -> tuple[Tensor, Tensor]:
     """
     if (order := grid_order(output)) is None:
         return _nearest_rotation(output.reshape(-1, 3, 3)), output.new_ones(len(output))
-    angle = math.radians(PEAK_DEGREES)
+    angle = math.radians(PEAK_DEGREES) + 1e-3  # some cells lie at just that distance
     within = len(operators) * output.shape[1] * (angle - math.sin(angle)) / math.pi
     count = min(2 * math.ceil(within), output.shape[1])
     probabilities, cells = output.softmax(dim=1).topk(count)

@@ -37,6 +37,7 @@ PRESETS = {
             projection_order=3,
             projected_share=0.5,
             grid_order=4,
+            training_grid_order=4,
         ),
         True,
         Preprocessing(box=256, crop=0.15),
