@@ -73,21 +73,18 @@ def builder():
     return lambda: PlModel(256, ResNetImageEncoder("resnet152", False), "C1", **sizes).model
 
 
-def build():
-    make, start = builder(), clock()
-    make()
-    return {"s": clock() - start}
-
-
-def train_and_predict():
+def network():
     """Training is timed from one optimiser step to the next, and prediction as a whole."""
-    steps = []
+    steps, build, start = [], builder(), clock()
+    built = build()
+    seconds = clock() - start
     register_optimizer_step_post_hook(lambda *_: steps.append(clock()))
-    predict = trained_cryorient() if program == "cryorient" else trained_cesped()
+    predict = trained_cryorient() if program == "cryorient" else trained_cesped(built)
     predict(BATCH)
     start = clock()
     predict(PREDICTED)
     return {
+        "seconds to build": seconds,
         "predicted images/s": PREDICTED / (clock() - start),
         "trained images/s": BATCH / statistics.median(b - a for a, b in pairwise(steps)),
     }
@@ -103,9 +100,9 @@ def trained_cryorient():
     return lambda count: cryorient.predict(estimator, particles[:count])
 
 
-def trained_cesped():
+def trained_cesped(built):
     """Its network and loss in a bare loop, with no augmentation, which favours it."""
-    network, images = builder()().to(device), dataset(**PUBLISHED_IMAGES)
+    network, images = built.to(device), dataset(**PUBLISHED_IMAGES)
     workers = 8 if device == "cuda" else 0
     optimizer = torch.optim.RAdam(network.parameters(), 1e-3, weight_decay=1e-5)
     for batch in islice(DataLoader(images, BATCH, num_workers=workers), STEPS):
@@ -123,6 +120,10 @@ def trained_cesped():
     return predict
 
 
-jobs = {"load": load, "load_256": lambda: load(**PUBLISHED_IMAGES), "items": items}
-jobs |= {"build": build, "train_and_predict": train_and_predict}
+jobs = {
+    "load": load,
+    "load_256": lambda: load(**PUBLISHED_IMAGES),
+    "items": items,
+    "network": network,
+}
 print(json.dumps(jobs[job]()))

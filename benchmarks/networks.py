@@ -38,7 +38,7 @@ def side_by_side(title, job, entry, arguments):
     theirs, ours = (json.loads(each.output.splitlines()[-1]) for each in runs)
     print(f"{title} (whole processes: cesped {runs[0]}, ours {runs[1]})")
     for unit, value in ours.items():
-        ratio = theirs[unit] / value if unit == "s" else value / theirs[unit]
+        ratio = theirs[unit] / value if "seconds" in unit else value / theirs[unit]
         print(f"  {unit:20} cesped {theirs[unit]:9.2f}  ours {value:9.2f}  ratio {ratio:.1f}")
 
 
@@ -66,9 +66,7 @@ def loading(entry, out, arguments):
 def network(entry, out, arguments):
     entry = linked_entry(entry, out / "network")
     os.environ["TMPDIR"] = str(out)  # where cesped caches its Wigner matrices
-    side_by_side("Building the published network", "build", entry, arguments)
-    side_by_side("The same, with cesped's cache filled", "build", entry, arguments)
-    side_by_side("The published setting", "train_and_predict", entry, arguments)
+    side_by_side("The published setting", "network", entry, arguments)
 
 
 def accuracy(entry, out, arguments):

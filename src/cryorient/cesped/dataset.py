@@ -39,6 +39,26 @@ log = logging.getLogger(__name__)
 Item = tuple[str, torch.Tensor, tuple[torch.Tensor, torch.Tensor, torch.Tensor], dict[str, Any]]
 
 
+class _Row(dict[str, Any]):
+    """A row of the table, or once collated a batch of rows.
+
+    A worker hands over each tensor in a shared file of its own, which for a dozen short columns
+    takes as long as making the images. So these travel by value.
+    """
+
+    def __copy__(self) -> "_Row":
+        return _Row(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_tensors, (
+            {k: v.numpy() if torch.is_tensor(v) else v for k, v in self.items()},
+        )
+
+
+def _with_tensors(row: dict[str, Any]) -> dict[str, Any]:
+    return {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in row.items()}
+
+
 class ParticlesDataset(Dataset[Item]):
     """One half of an entry. A published one that is not in `benchmarkDir` is downloaded.
 
@@ -111,7 +131,7 @@ class ParticlesDataset(Dataset[Item]):
         )
         poses = zip(*(torch.from_numpy(array.astype(np.float32)) for array in labels), strict=True)
         values = zip(*(column[rows].tolist() for column in self._columns.values()), strict=True)
-        tables = [dict(zip(self._columns, row, strict=True)) for row in values]
+        tables = [_Row(zip(self._columns, row, strict=True)) for row in values]
         names = [table["rlnImageName"] for table in tables]
         return list(zip(names, torch.from_numpy(images), poses, tables, strict=True))
 

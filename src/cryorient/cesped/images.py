@@ -1,6 +1,7 @@
 """Images as cesped prepares them: normalised, phase-flipped, then resized and cropped."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,12 +9,15 @@ from cryorient.arrays import Array
 from cryorient.compute.lanes import kernel
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
-from cryorient.imaging import Grid
+from cryorient.imaging import Ctf, Grid
 from cryorient.particles import Particles
 from cryorient.particles.flipping import PhaseFlipper
 from cryorient.particles.preprocessing import PIXELS_IN_CACHE, background_statistics
 
 LARGEST_CROP = 0.5
+# cesped's electrons have a slightly shorter wavelength than RELION's. That moves the CTF's zeros
+# past a few frequencies in a thousand, enough to show in an image's correlation.
+WAVELENGTH_RATIO = 12.2639 / 12.2643247
 
 
 class CespedImages:
@@ -48,10 +52,21 @@ class CespedImages:
             levels[:2], levels[3] = (images.min(axis=(1, 2)), images.max(axis=(1, 2))), 1
             if self._background is not None:
                 levels[2:] = background_statistics(images, self._background)
-            _resize(self._flip(batch) if self._flip else images, levels, *self._taps, out[piece])
+            if self._flip and batch.ctf:
+                images = self._flip(replace(batch, ctf=_with_cespeds_wavelength(batch.ctf)))
+            _resize(images, levels, *self._taps, out[piece])
 
         parallel_map(fill, pieces(len(rows), PIXELS_IN_CACHE // self.particles.grid.box**2))
         return out[:, None], usable
+
+
+def _with_cespeds_wavelength(ctf: Ctf) -> Ctf:
+    return replace(
+        ctf,
+        defocus_u_angstrom=ctf.defocus_u_angstrom * WAVELENGTH_RATIO,
+        defocus_v_angstrom=ctf.defocus_v_angstrom * WAVELENGTH_RATIO,
+        spherical_aberration_mm=ctf.spherical_aberration_mm * WAVELENGTH_RATIO**3,
+    )
 
 
 def _taps(stored: Grid, target: Grid) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import fft
 
 from cryorient.arrays import Array
+from cryorient.compute.lanes import kernel
 from cryorient.imaging import Grid
 from cryorient.particles.particles import Batch, Particles
 
@@ -30,8 +31,17 @@ class PhaseFlipper:
         transforms = fft.rfft2(batch.images)
         flat, groups = transforms.reshape(len(transforms), -1), self._group_index[batch.rows]
         for index in self._optics.keys() & set(groups.tolist()):
-            chosen = (groups == index) & batch.usable
-            rows = slice(None) if chosen.all() else chosen  # a slice spares two copies
-            ctf = batch.ctf[rows].evaluate(*self._optics[index])
-            flat[rows] *= np.copysign(np.float32(1), ctf, out=ctf)
+            chosen = np.flatnonzero((groups == index) & batch.usable)
+            _flip(flat.view(np.float32), chosen, batch.ctf[chosen].evaluate(*self._optics[index]))
         return fft.irfft2(transforms, batch.images.shape[1:], overwrite_x=True)
+
+
+@kernel
+def _flip(transforms: Array, chosen: Array, ctf: Array) -> None:
+    """`transforms` (n, 2·samples) has real and imaginary parts in turn; `ctf` is of the chosen."""
+    for n in range(len(chosen)):
+        parts = transforms[chosen[n]]
+        for sample in range(ctf.shape[1]):
+            sign = np.float32(-1 if ctf[n, sample] < 0 else 1)
+            parts[2 * sample] *= sign
+            parts[2 * sample + 1] *= sign

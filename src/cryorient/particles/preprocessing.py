@@ -103,7 +103,7 @@ class ParticleImages:
         self._background = (
             np.flatnonzero(radii > self._working.box / 2) if steps.normalise else None
         )
-        self.particles.read(np.arange(1), self._working)  # settles what threads and workers share
+        self.read_images(np.arange(1))  # settles what threads and workers share
 
     def __len__(self) -> int:
         return len(self.particles)

@@ -33,8 +33,7 @@ def wigner_matrices(degree: int, rotations: Array) -> Array:
     """(n, L + 1, 2L + 1, 2L + 1) the orthogonal D with Y(R·x) = D(R)·Y(x), for R (n, 3, 3)."""
     rot, tilt, psi = np.radians(euler_from_rotations(rotations)).T
     to_y = _z_to_y(degree)
-    tilts, which = np.unique_inverse(tilt.round(12))
-    about_y = (_then_about_z(to_y, tilts) @ to_y.mT)[which]
+    about_y = _then_about_z(to_y, tilt) @ to_y.mT
     return _then_about_z(_then_about_z(about_y, psi).mT, -rot).mT
 
 

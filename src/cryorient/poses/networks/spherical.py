@@ -14,7 +14,14 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 
 from cryorient.arrays import Array
-from cryorient.geometry import PointGroup, healpix_views, psi_angles, rotations_from_views
+from cryorient.geometry import (
+    PointGroup,
+    euler_from_rotations,
+    healpix_views,
+    psi_angles,
+    rotations_from_euler,
+    rotations_from_views,
+)
 from cryorient.poses.networks.harmonics import is_order, spherical_harmonics, wigner_matrices
 
 COVERAGE = 0.9  # the hemisphere's radius, as a share of the feature map's half side
@@ -118,15 +125,17 @@ class RotationGrid(nn.Module):
     def __init__(self, degree: int, views: Array, psi_count: int) -> None:
         super().__init__()
         orders, used = np.arange(-degree, degree + 1), is_order(degree)
-        norms = np.sqrt(2 * np.nonzero(used)[0] + 1).astype(np.float32)
-        wigner = wigner_matrices(degree, rotations_from_views(views))[:, used]
-        wigner = wigner.astype(np.float32).T * norms[:, None]  # (n, rows, views)
-        own = wigner[degree + np.abs(orders)] * np.where(orders < 0, -1, 1)[:, None, None]
-        opposite = wigner[degree - np.abs(orders)] * (orders != 0)[:, None, None]
+        # Views lie on few rings, and D(rot·tilt) mixes only rows m and −m of D(tilt).
+        rot, tilt, _ = euler_from_rotations(rotations_from_views(views)).T
+        tilts, ring = np.unique_inverse(tilt.round(9))
+        tilted = wigner_matrices(degree, rotations_from_euler(np.outer(tilts, (0, 1, 0))))
+        turns = np.outer(np.tile(orders[np.nonzero(used)[1]], 2), np.radians(rot))
+        by_order = _by_order(tilted)[..., ring].mul_(_constant(np.cos(turns)))
+        by_order.addcmul_(_by_order(tilted[:, :, ::-1])[..., ring], _constant(-np.sin(turns)))
         phases = np.outer(np.abs(orders), np.radians(psi_angles(psi_count)))
         waves = np.where(orders[:, None] < 0, np.sin(phases), np.cos(phases))
         self.register_buffer("rows", torch.as_tensor(np.flatnonzero(used)), False)
-        self.register_buffer("by_order", _constant(np.hstack([own, opposite])), False)
+        self.register_buffer("by_order", by_order, False)
         self.register_buffer("waves", _constant(waves), False)
 
     @classmethod
@@ -149,6 +158,16 @@ class RotationGrid(nn.Module):
         by_n = own.new_zeros(width, series.shape[1], (width + 1) // 2 * width)
         by_n = by_n.index_copy(2, self.rows, own + opposite.flip(0))
         return by_n.permute(1, 2, 0).reshape(*values.shape[:-2], -1, width, width)
+
+
+def _by_order(wigner: Array) -> Tensor:
+    """From matrices (v, l, m, n), what F[…, n] and F[…, −n] add to wave n: (n, 2·rows, v)."""
+    degree = wigner.shape[-1] // 2
+    orders, used = np.arange(-degree, degree + 1), is_order(degree)
+    columns = wigner[:, used].T * np.sqrt(2 * np.nonzero(used)[0] + 1)[:, None]
+    own = columns[degree + np.abs(orders)] * np.where(orders < 0, -1, 1)[:, None, None]
+    opposite = columns[degree - np.abs(orders)] * (orders != 0)[:, None, None]
+    return _constant(np.hstack([own, opposite]))
 
 
 class RotationReLU(nn.Module):
