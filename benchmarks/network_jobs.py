@@ -37,11 +37,13 @@ def clock():
     return time.perf_counter()
 
 
-def load(**settings):
-    """Open a half, and go through it once with two workers."""
+def load(workers=2, **settings):
+    """Open a half, and go through it once."""
     start = clock()
-    count = sum(len(batch[0]) for batch in DataLoader(dataset(**settings), 128, num_workers=2))
-    return {"images/s": count / (clock() - start)}
+    images = dataset(**settings)
+    count, opened = len(images), clock()
+    assert sum(len(batch[0]) for batch in DataLoader(images, 128, num_workers=workers)) == count
+    return {"seconds to open": opened - start, "images/s": count / (clock() - opened)}
 
 
 def items():
@@ -123,6 +125,7 @@ def trained_cesped(built):
 jobs = {
     "load": load,
     "load_256": lambda: load(**PUBLISHED_IMAGES),
+    "load_alone": lambda: load(0),
     "items": items,
     "network": network,
 }

@@ -60,6 +60,7 @@ def loading(entry, out, arguments):
     entry = linked_entry(entry, out / "loading")
     run([sys.executable, JOBS, "cryorient", "load", entry, "cpu"])  # warms the stack and the kernel
     side_by_side("Data set, with its defaults", "load", entry, arguments)
+    side_by_side("Data set, with no workers", "load_alone", entry, arguments)
     side_by_side("Data set, at 256 px", "load_256", entry, arguments)
 
 

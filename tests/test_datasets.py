@@ -201,6 +201,17 @@ def test_the_item_tuple(entry):
     np.testing.assert_array_equal(rotation, rotations[-1])
 
 
+def test_batches_are_the_same_from_a_worker(entry):
+    here, there = (next(iter(DataLoader(dataset_of(entry), 9, num_workers=n))) for n in (0, 1))
+    assert here[3].pop("rlnImageName") == there[3].pop("rlnImageName") == list(there[0])
+    tensors = [
+        [batch[1], *batch[2], *filter(torch.is_tensor, batch[3].values())]
+        for batch in (here, there)
+    ]
+    torch.testing.assert_close(*tensors)
+    assert there[3]["rlnDefocusU"].shape == (9,)
+
+
 def test_untouched_images_are_the_stored_ones(entry):
     dataset = dataset_of(
         entry, apply_perImg_normalization=False, ctf_correction="none", image_size_factor_for_crop=0

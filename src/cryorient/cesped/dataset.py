@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -34,29 +34,11 @@ require_neural_extra("torch")
 import torch  # noqa: E402
 from torch.utils.data import Dataset, get_worker_info  # noqa: E402
 
+from cryorient.cesped.items import Labels, Row  # noqa: E402
+
 log = logging.getLogger(__name__)
 
-Item = tuple[str, torch.Tensor, tuple[torch.Tensor, torch.Tensor, torch.Tensor], dict[str, Any]]
-
-
-class _Row(dict[str, Any]):
-    """A row of the table, or once collated a batch of rows.
-
-    A worker hands over each tensor in a shared file of its own, which for a dozen short columns
-    takes as long as making the images. So these travel by value.
-    """
-
-    def __copy__(self) -> "_Row":
-        return _Row(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _with_tensors, (
-            {k: v.numpy() if torch.is_tensor(v) else v for k, v in self.items()},
-        )
-
-
-def _with_tensors(row: dict[str, Any]) -> dict[str, Any]:
-    return {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in row.items()}
+Item = tuple[str, torch.Tensor, Labels, Row]
 
 
 class ParticlesDataset(Dataset[Item]):
@@ -129,9 +111,9 @@ class ParticlesDataset(Dataset[Item]):
             self._origins_angstrom[rows],
             (self._confidence[rows] * usable)[:, None],
         )
-        poses = zip(*(torch.from_numpy(array.astype(np.float32)) for array in labels), strict=True)
+        poses = map(Labels, *(torch.from_numpy(array.astype(np.float32)) for array in labels))
         values = zip(*(column[rows].tolist() for column in self._columns.values()), strict=True)
-        tables = [_Row(zip(self._columns, row, strict=True)) for row in values]
+        tables = [Row(zip(self._columns, row, strict=True)) for row in values]
         names = [table["rlnImageName"] for table in tables]
         return list(zip(names, torch.from_numpy(images), poses, tables, strict=True))
 

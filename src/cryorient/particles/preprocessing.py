@@ -17,7 +17,7 @@ from cryorient.particles.reading import as_particles
 
 USUAL_PIXEL_ANGSTROM = 1.5
 LARGEST_CROP = 0.75
-PIXELS_IN_CACHE = 1 << 18
+PIXELS_IN_CACHE = 1 << 17
 
 
 @dataclass(frozen=True)
