@@ -275,3 +275,8 @@ def test_a_script_in_the_style_of_cespeds_readme(server, manual, cli, tmp_path, 
     assert metrics["cryorient"]["borrowed_from_truth"] == ["origins"]
     assert 20 < metrics["meanAngularError"] < 130  # its own poses, and not the true ones
     assert "give either ENTRY or --targetName" in cli.refuses("evaluate", "TEST", *flags)
+
+
+def test_the_manuals_own_data_set(manual, entry, tmp_path):
+    (tmp_path / "entry").symlink_to(entry.folder)
+    assert manual("cesped.md", "Preprocessing")["batch"].images.shape == (16, 1, 56, 56)

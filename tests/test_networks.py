@@ -18,6 +18,7 @@ from torch import nn
 
 import cryorient
 from cryorient import InputError, Preprocessing
+from cryorient.compute import memory
 from cryorient.poses.networks import (
     Architecture,
     Hardware,
@@ -256,12 +257,28 @@ def test_networks_that_cannot_be_used_are_refused(entry):
     particles, training = entry.halves[0], Training(epochs=1)
     with pytest.raises(InputError, match=r"not \(7,\)"):
         fitted(linear(7), particles, training)
+    with pytest.raises(InputError, match="fails on images of 16 px"):
+        fitted(linear(box=17), particles, training)
     with pytest.raises(InputError, match="diverged"):
         fitted(linear(), particles, training, loss=lambda output, *_: output.sum(1) * torch.nan)
     with pytest.raises(InputError, match="at least 20 particles"):
         fitted(linear(), particles[:10], training)
     with pytest.raises(InputError, match="has not been trained"):
         Image2SphereEstimator().predict(particles)
+
+
+def test_a_batch_too_large_for_memory_is_refused(project, cli, monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 5e7)
+    command = ["train", project.write(), *QUICK, "--box", 96, "-o", project.folder / "model"]
+    assert "a smaller --batch-size" in cli.refuses(*command, "--batch-size", 100)
+    cli(*command, "--batch-size", 8, "--epochs", 1)
+
+
+def test_unusable_images_are_left_out_of_training(project, caplog):
+    project.images[[3, 4]] = np.inf
+    project.store_images()
+    fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=19))
+    assert "left out of training: 4@stack.mrcs, 5@stack.mrcs" in caplog.text
 
 
 def test_a_damaged_network_is_refused(network, project, cli):
@@ -290,6 +307,12 @@ from cryorient.cesped import ParticlesDataset
     assert done.stdout.split()[-2:] == ["0", "1"]
     assert "error: this needs torch, timm, lightning" in done.stderr
     assert done.stderr.splitlines()[-1].endswith("pip install '.[neural]'")
+
+
+def test_the_manuals_image2sphere(manual, entry, tmp_path):
+    (tmp_path / "entry").symlink_to(entry.folder)
+    assert manual("networks.md", "From Python")["rotations"].shape == (4, 5, 3, 3)
+    assert cryorient.load_estimator("network").architecture.degree == 4
 
 
 def test_the_manuals_own_network(manual, entry, tmp_path):

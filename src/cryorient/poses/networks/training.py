@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
+from cryorient.compute.memory import require_memory
 from cryorient.compute.progress import progress
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.particles.preprocessing import Examples, ParticleImages
 from cryorient.poses.networks.checkpoints import VALIDATION_ERROR, Epochs, SafeFiles
 from cryorient.poses.networks.feeding import Feed
-from cryorient.poses.networks.outputs import as_float, errors_degrees, likeliest_poses
+from cryorient.poses.networks.outputs import as_float, errors_degrees, grid_order, likeliest_poses
 from cryorient.poses.networks.settings import Hardware, Training, torch_threads
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -55,6 +56,8 @@ class Run:
         epochs = Epochs(most, self.training.patience, checkpoint, self._fingerprint(network))
         resumed = epochs.resume()
         with _quiet_lightning(), torch_threads(hardware.devices):
+            if hardware.device_type == "cpu":  # a GPU says so itself when it is full
+                self._require_memory(network.cpu())
             task, several = _Task(network, self), hardware.devices * hardware.nodes > 1
             trainer = Trainer(
                 accelerator=hardware.device_type,
@@ -76,8 +79,32 @@ class Run:
                 shown = (most - len(epochs.errors_degrees)) * len(task.feeds[0])
                 with progress("Training", shown) as task.advance:
                     trainer.fit(task, ckpt_path=checkpoint if resumed else None, weights_only=True)
+        self.images.particles.report_unusable(task.unusable.cpu().numpy(), "left out of training")
         network.load_state_dict(epochs.best_weights)
         return epochs.errors_degrees, trainer.is_global_zero
+
+    def _require_memory(self, network: nn.Module) -> None:
+        """Find what one more image adds to the tensors that are kept for the backward pass."""
+        box, batch = self.images.grid.box, min(self.training.batch_size, len(self.images))
+        kept: list[dict[int, int]] = []
+
+        def count(tensor: Tensor) -> Tensor:
+            kept[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        for images in (1, 2):
+            kept.append({})
+            with (
+                torch.autograd.graph.saved_tensors_hooks(count, torch.clone),
+                self.hardware.autocast(),
+            ):
+                try:
+                    grid_order(as_float(network.eval()(torch.zeros(images, 1, box, box))))
+                except RuntimeError as error:
+                    cause = str(error).partition("\n")[0]
+                    raise InputError(f"the network fails on images of {box} px: {cause}") from error
+        needed = (sum(kept[1].values()) - sum(kept[0].values())) * batch * self.hardware.devices
+        require_memory(needed, f"a batch of {batch} images", "use a smaller --batch-size or --box")
 
     def _fingerprint(self, network: nn.Module) -> str:
         """What a checkpoint must agree on. The number type and the kind of device may change."""
@@ -92,12 +119,14 @@ class Run:
 
 class _Task(LightningModule):
     operators: Tensor
+    unusable: Tensor
     advance: Callable[[int], None]
 
     def __init__(self, network: nn.Module, run: Run) -> None:
         super().__init__()
         self.network, self.run = network.train(), run
         self.register_buffer("operators", torch.tensor(run.group.operators).float(), False)
+        self.register_buffer("unusable", torch.zeros(len(run.images), dtype=torch.bool), False)
         particles, processes = run.images.particles, run.hardware.devices * run.hardware.nodes
         rows = np.flatnonzero(particles.true_confidence)
         held_out = max(round(run.training.validation_share * len(rows)), processes)
@@ -140,6 +169,7 @@ class _Task(LightningModule):
 
     def training_step(self, batch: Any) -> Tensor:
         images, rotations = batch.images, batch.rotations
+        self.unusable[batch.rows] = batch.weights == 0
         if augment := self.run.training.augmentation:
             origins = batch.origins_angstrom / self.run.images.grid.pixel_size_angstrom
             images, rotations, _ = augment(images, rotations, origins)
@@ -152,6 +182,7 @@ class _Task(LightningModule):
 
     def validation_step(self, batch: Any) -> None:
         output = as_float(self.network(batch.images))
+        self.unusable[batch.rows] = batch.weights == 0
         with torch.autocast(self.device.type, enabled=False):
             rotations = likeliest_poses(output, self.operators)[0]
             errors = errors_degrees(rotations, batch.rotations, self.operators)
@@ -175,6 +206,7 @@ def _quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", module="lightning")
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # on axes of length 1
             for logger in loggers:
                 logger.setLevel(logging.WARNING)
             yield
