@@ -24,6 +24,12 @@ GROUPS = ("C1", "C2", "C3", "C5", "D2", "D4", "T", "O")
 SNRS, COUNTS = (0.01, 0.03, 0.1), (1000, 5000)
 # The spread of the tilt in degrees, and the share of top views among side views.
 VIEWS = {"side": (3, 0), "nearly side": (12, 0), "side and top": (5, 0.2), "mostly top": (10, 0.9)}
+UNEVEN = [
+    ("C4", "nearly side"),
+    ("D3", "mostly top"),
+    ("D7", "side and top"),
+    ("ring12", "side and top"),
+]
 BOX, BOX_PER_DIAMETER, SHIFT_ANGSTROM = 64, 1.45, 3.0
 
 
@@ -79,9 +85,7 @@ def hard(seed):
         answer(name, 0.08, 3000, seed)
     for name in ("C1", "C4", "C7", "D3", "D7", "ring12"):
         answer(name, 0.08, 3000, seed, "side")
-    for name, views in zip(
-        ("C4", "D7", "ring12", "D3"), [*VIEWS][1:] + ["side and top"], strict=True
-    ):
+    for name, views in UNEVEN:
         answer(name, 0.08, 3000, seed, views)
     answer("C3", 1e-9, 3000, seed)
     answer("C3", 0.08, 50, seed)

@@ -94,8 +94,7 @@ def test_what_needs_poses_says_that_they_are_missing(project, model, cli):
         assert "particles.star: poses are missing" in cli.refuses(*command)
     cli("predict", model, blind, "-o", folder / "poses.star")
     assert json.loads(cli("inspect", blind, "--json"))["commands"] == {
-        "predict": None,
-        "classify": None,
+        **dict.fromkeys(("predict", "classify", "abinitio", "symmetry")),
         **dict.fromkeys(("score", "train", "reconstruct"), "needs poses"),
     }
 

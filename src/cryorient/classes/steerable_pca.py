@@ -53,8 +53,13 @@ class Components:
         return (signal / (signal + 1)).astype(np.float32)
 
 
-def fourier_bessel_functions(disc: FourierDisc, support: float = SUPPORT) -> dict[int, Array]:
-    """For each order, orthonormal radial functions (samples, ·) of images that fit the support."""
+def fourier_bessel_functions(
+    disc: FourierDisc, support: float = SUPPORT, least_inside: float = 0.5
+) -> dict[int, Array]:
+    """For each order, orthonormal radial functions (samples, ·) of images that fit the support.
+
+    Each has at least the share `least_inside` of its energy there.
+    """
     radii, counts = disc.radii.ravel(), np.floor(disc.counted.ravel())
     distinct, ring = np.unique(radii, return_inverse=True)
     members = np.bincount(ring, 2 * counts)
@@ -73,7 +78,7 @@ def fourier_bessel_functions(disc: FourierDisc, support: float = SUPPORT) -> dic
         _, concentration, axes = np.linalg.svd(
             waves * np.sqrt(members)[:, None], full_matrices=False
         )
-        if not (kept := concentration**2 > 0.5).any():
+        if not (kept := concentration**2 > least_inside).any():
             break
         # Orders above zero count √2, which gives their real and imaginary parts unit variance.
         radial = waves @ axes[kept].T / concentration[kept] * (np.sqrt(2) if m else 1)

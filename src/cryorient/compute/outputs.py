@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all, and never replace an input."""
 
+import glob
 import json
 import os
 import secrets
@@ -63,6 +64,13 @@ def check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[PathA
             raise InputError(f"{path}: is an input of this job; choose another output")
     if existing and not overwrite:
         raise InputError(f"{existing[0]}: already exists; pass --overwrite to replace it")
+
+
+def remove_drafts(targets: Iterable[Path]) -> None:
+    """Delete what `staged` left beside these targets when its process was killed."""
+    for target in targets:
+        for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+            draft.unlink()
 
 
 def write_json(path: Path, value: object) -> None:

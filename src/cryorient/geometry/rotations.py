@@ -4,11 +4,16 @@ A rotation R = Rz(rot)·Ry(tilt)·Rz(psi) takes image coordinates (x, y, 0) to m
 third column is the viewing direction. RELION's own matrix is the transpose.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from cryorient.arrays import Array
+
+# Junk reaches this particle score less than once in a hundred, so a data set that matches has more.
+CLEAR_SCORE, LEAST_CLEAR_SHARE = 5.0, 0.03
 
 
 @dataclass(frozen=True)
@@ -21,16 +26,24 @@ class Poses:
         confidence: (n,) weights, or None where nobody gave any.
         aligned_resolution_angstrom: the finest detail of a reference that the poses were fitted
             to, if known. Half maps agree down to it whether or not the images hold a particle.
+        particle_scores: (n,) the log of how much likelier each image is as the molecule than as
+            junk, if that is known.
     """
 
     rotations: Array
     origins_angstrom: Array
     confidence: Array | None = None
     aligned_resolution_angstrom: float | None = None
+    particle_scores: Array | None = None
 
     def __post_init__(self) -> None:
         n = len(self.rotations)
-        shapes = {"rotations": (n, 3, 3), "origins_angstrom": (n, 2), "confidence": (n,)}
+        shapes = {
+            "rotations": (n, 3, 3),
+            "origins_angstrom": (n, 2),
+            "confidence": (n,),
+            "particle_scores": (n,),
+        }
         for name, expected in shapes.items():
             value = getattr(self, name)
             if value is not None and value.shape != expected:
@@ -44,17 +57,47 @@ class Poses:
         """(n,) the confidence, or ones where there is none."""
         return np.ones(len(self)) if self.confidence is None else self.confidence
 
-    def to_dict(self) -> dict[str, float | None]:
+    @property
+    def clear_share(self) -> float:
+        """Of the images, those that clearly show the molecule. With no scores, all are taken to."""
+        scores = self.particle_scores
+        return 1.0 if scores is None else float(np.mean(scores > CLEAR_SCORE))
+
+    @property
+    def matches(self) -> bool:
+        """False if the images are not the molecule that they were aligned to."""
+        return self.clear_share >= LEAST_CLEAR_SHARE
+
+    def to_dict(self) -> dict[str, Any]:
+        status = "ok" if self.matches else "no-match"
         return {
+            "status": None if self.particle_scores is None else status,
             "particles": len(self),
             "mean_confidence": float(self.weights.mean()),
             "aligned_resolution_angstrom": self.aligned_resolution_angstrom,
         }
 
     def __getitem__(self, rows: Array | slice) -> "Poses":
-        confidence = None if self.confidence is None else self.confidence[rows]
+        confidence, scores = (
+            None if own is None else own[rows] for own in (self.confidence, self.particle_scores)
+        )
         rotations, origins = self.rotations[rows], self.origins_angstrom[rows]
-        return Poses(rotations, origins, confidence, self.aligned_resolution_angstrom)
+        return Poses(rotations, origins, confidence, self.aligned_resolution_angstrom, scores)
+
+    @classmethod
+    def by_half(cls, parts: Sequence["Poses"], half: Array) -> "Poses":
+        """In table order, from the poses of the rows where `half` (n,) is 0, and where it is 1."""
+
+        def joined(name: str) -> Any:
+            values = [getattr(part, name) for part in parts]
+            return None if values[0] is None else np.concatenate(values)
+
+        finest = min(
+            filter(None, (part.aligned_resolution_angstrom for part in parts)), default=None
+        )
+        arrays = map(joined, ("rotations", "origins_angstrom", "confidence"))
+        poses = cls(next(arrays), next(arrays), next(arrays), finest, joined("particle_scores"))
+        return poses[np.argsort(np.argsort(half, kind="stable"))]
 
 
 def rotations_from_euler(angles_degrees: Array) -> Array:

@@ -77,16 +77,29 @@ class MapComparison:
 def compare_maps(first: Map, second: Map, mask: Map | None = None) -> MapComparison:
     """Compare maps on one grid. A mask multiplies both, and the FSC is not corrected for it."""
     grid = first.grid
-    densities = (m.density if mask is None else m.density * mask.density for m in (first, second))
-    # Sums run over half shells, from which either kind of shell is made.
-    sums = _half_shell_sums(*(fft.rfftn(d, workers=thread_count()) for d in densities))
-    shells = grid.box // 2 + 1
-    rounded = np.pad(sums, ((0, 0), (1, 0)))[:, : 2 * shells].reshape(3, shells, 2).sum(axis=2)
-    floored = sums[:, : 2 * shells].reshape(3, shells, 2).sum(axis=2)
+    sums = _masked_sums(first, second, mask)
+    rounded, floored = (_in_shells(sums, grid.box, halves_before) for halves_before in (1, 0))
     # By Parseval's theorem, Pearson's r is the correlation over all frequencies but zero.
     pearson = float(_normalise(sums[:, 1:].sum(axis=1)))
     curves = (FscCurve(_normalise(part), grid) for part in (rounded, floored))
     return MapComparison(pearson, *curves)
+
+
+def shell_products(first: Map, second: Map, mask: Map) -> Array:
+    """(3, shells) the cross power of two masked maps in rounded shells, and the power of each."""
+    return _in_shells(_masked_sums(first, second, mask), first.grid.box, 1)
+
+
+def _masked_sums(first: Map, second: Map, mask: Map | None) -> Array:
+    """Over half shells, from which either kind of shell is made."""
+    densities = (m.density if mask is None else m.density * mask.density for m in (first, second))
+    return _half_shell_sums(*(fft.rfftn(d, workers=thread_count()) for d in densities))
+
+
+def _in_shells(sums: Array, box: int, halves_before: int) -> Array:
+    shells = box // 2 + 1
+    padded = np.pad(sums, ((0, 0), (halves_before, 0)))
+    return padded[:, : 2 * shells].reshape(3, shells, 2).sum(axis=2)
 
 
 def _normalise(sums: Array) -> Array:

@@ -15,6 +15,7 @@ from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, healpix_views, rotations_from_views
 from cryorient.imaging.disc import FourierDisc
 from cryorient.limits import MAX_PARTICLES
+from cryorient.maps.extras import JUNK_KINDS, junk_maps
 from cryorient.maps.projection import padded_transform, slices
 from cryorient.maps.volume import Map
 from cryorient.particles import Particles
@@ -26,23 +27,30 @@ PARTICLES_PER_MICROGRAPH = 100
 DEFOCUS_RANGE_ANGSTROM = (8000, 22000)
 PIXELS_PER_TASK = 1 << 19
 IMAGES_FOR_SNR = 256
+JUNK_LABEL = "cryorientSimulatedJunk"  # 0 for a particle, or the number of one of `JUNK_KINDS`
 SYMMETRIC_ENOUGH = 0.8  # for `symmetry_correlation`
 
 
 @dataclass(frozen=True)
 class Microscope:
-    """How to image a map: `count` particles at var(signal) / var(noise) = `snr`."""
+    """How to image a map: `count` particles at var(signal) / var(noise) = `snr`.
+
+    `junk_share` of the images show junk instead, as the column `cryorientSimulatedJunk` says.
+    """
 
     count: int
     snr: float
     shift_sd_angstrom: float
     with_ctf: bool
+    junk_share: float = 0.0
 
     def __post_init__(self) -> None:
         if not 1 <= self.count <= MAX_PARTICLES:
             raise InputError(f"--particles must be from 1 to {MAX_PARTICLES:,}, not {self.count}")
         if not 0 < self.snr < math.inf:
             raise InputError(f"--snr must be positive, not {self.snr}")
+        if not 0 <= self.junk_share <= 1:
+            raise InputError(f"--junk must be from 0 to 1, not {self.junk_share}")
         if not 0 <= self.shift_sd_angstrom < math.inf:
             raise InputError(f"--shift must be zero or more, not {self.shift_sd_angstrom}")
 
@@ -71,15 +79,25 @@ class Microscope:
                 defocus - astigmatism,
             )
             columns["rlnDefocusAngle"] = angle
+        if self.junk_share:
+            is_junk = rng.permutation(n) < round(self.junk_share * n)
+            columns[JUNK_LABEL] = is_junk * rng.integers(1, len(JUNK_KINDS) + 1, n)
+            columns["rlnMaxValueProbDistribution"] = 1.0 - is_junk
         return Metadata(Path(stack_name), pa.table(columns), labels.plain_optics(density.grid))
 
     def images(self, density: Map, table: Metadata, rng: np.random.Generator) -> Iterator[Array]:
         """Batches (n, box, box) for a table from `draw_table`, in white noise of variance 1."""
         grid, poses, ctf = density.grid, Particles(table).poses, read_ctf(table)
-        transform, disc = padded_transform(density), FourierDisc.of(grid.box)
+        maps = [density, *(junk_maps(density, rng) if self.junk_share else [])]
+        transforms, disc = list(map(padded_transform, maps)), FourierDisc.of(grid.box)
+        kinds = table.numbers(JUNK_LABEL, 0).astype(int)
 
-        def project(piece: slice) -> Array:
-            values = slices(transform, poses.rotations[piece, :, :2], disc.frequencies)
+        def project(piece: slice, with_junk: bool = False) -> Array:
+            planes = poses.rotations[piece, :, :2]
+            values = slices(transforms[0], planes, disc.frequencies)
+            for kind, transform in enumerate(transforms[1:] if with_junk else [], 1):
+                chosen = kinds[piece] == kind
+                values[chosen] = slices(transform, planes[chosen], disc.frequencies)
             values *= disc.shift_factors(poses.origins_angstrom[piece] / grid.side_angstrom)
             values = values.reshape(len(values), -1)
             if ctf is not None:
@@ -91,7 +109,7 @@ class Microscope:
         scale = math.sqrt(self.snr / np.concatenate(first).var())
 
         def image(task: tuple[slice, np.random.Generator]) -> Array:
-            signal = project(task[0])
+            signal = project(task[0], with_junk=True)
             return scale * signal + task[1].standard_normal(signal.shape, np.float32)
 
         tasks = pieces(self.count, size)

@@ -43,6 +43,8 @@ from cryorient.maps.volume import Map
 
 IMAGES_PER_TASK = 64
 DRAWS = 4
+# A disc has no zero frequency, so the function that holds a particle's bulk seems to leak badly.
+LEAST_INSIDE = 0.1
 # Without a contrast for each image, a map in C1 would gain by making some views brighter.
 CONTRAST_PRECISION = 0.2**-2
 SHIFT_STEP_CYCLES = 0.25
@@ -69,7 +71,9 @@ def band_of(whole: FourierDisc, radius: float, support: float) -> Band:
     counted = whole.counted * (whole.radii < radius)
     tiles = np.flatnonzero(counted.any(axis=1))[-1] + 1
     disc = FourierDisc(whole.box, whole.frequencies[:tiles], counted[:tiles])
-    basis = SteerableBasis.from_radial(disc.frequencies, fourier_bessel_functions(disc, support))
+    basis = SteerableBasis.from_radial(
+        disc.frequencies, fourier_bessel_functions(disc, support, LEAST_INSIDE)
+    )
     rings = np.rint(2 * disc.radii).reshape(-1, 1)
     sums = ((rings == np.unique(rings)) * np.floor(disc.counted).reshape(-1, 1)).astype(np.float32)
     return Band(radius, disc, basis, sums, sums / np.maximum(sums.sum(axis=0), 1))

@@ -11,11 +11,12 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map
+from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import contains
 from cryorient.maps.volume import Map
 from cryorient.symmetry.result import Candidate, Symmetry
 from cryorient.symmetry.self_rotation import Fit, SelfRotation, without_sphere
-from cryorient.symmetry.subject import SIDE_PER_DIAMETER, Rings, Subject, locate
+from cryorient.symmetry.subject import SIDE_PER_DIAMETER, Rings, Subject, holds_a_molecule, locate
 from cryorient.symmetry.tolerance import COARSEST, DEPARTURE_ANGSTROM, Asymmetry
 
 # Whoever turned or resampled the map has damaged what lies near Nyquist's frequency.
@@ -23,19 +24,22 @@ SHARE_OF_NYQUIST = 0.8
 # The signal ends where noise has this share of the power, or the spectrum falls off a cliff.
 NOISE_SHARE, CLIFF = 0.5, 0.01
 PSEUDO_BAND = 6.0  # cycles a diameter
-PSEUDO_SCORE = 0.8
-# Of the power that is not spherical, the least that must vary around every axis.
-LEAST_FEATURES = 0.003
+PSEUDO_SCORE = 0.7
+# Of the power, the least that must vary around every axis.
+LEAST_FEATURES = 0.001
 PLAUSIBLE_SCORE, CLEAR_SCORE = 0.3, 0.7
 # A map places things no better than this share of its resolution.
 DEPARTURE_PER_RESOLUTION = 0.1
-MOST_CANDIDATES = 12
+REJECTED_SHOWN = 4
+SMOOTH = 0.97  # as `SelfRotation.ring_share`
 NOISE_MARGIN = 1.3
 USUAL_DIAMETER_ANGSTROM = 150.0
 
 
 def symmetry_of_map(density: Map, half_maps: Sequence[Map] = ()) -> Symmetry:
     """Half maps, on the map's grid, give its noise. Without them its solvent does."""
+    if not holds_a_molecule(density):
+        return Symmetry(None, "nothing in the map stands clear of its noise", aligned=density)
     subject = Subject.of(density)
     side = subject.cropped.grid.side_angstrom
     radii = np.arange(2.0, SHARE_OF_NYQUIST * subject.cropped.grid.box / 2)
@@ -55,7 +59,7 @@ def symmetry_of_map(density: Map, half_maps: Sequence[Map] = ()) -> Symmetry:
     rotation = SelfRotation(subject, radii[end - 1])
     departure = max(DEPARTURE_ANGSTROM, DEPARTURE_PER_RESOLUTION * side / radii[end - 1])
 
-    fits = [fit for fit in rotation.fits[:MOST_CANDIDATES] if fit.score > PLAUSIBLE_SCORE]
+    fits = [fit for fit in rotation.fits if fit.score > PLAUSIBLE_SCORE]
     tests = parallel_map(lambda fit: _asymmetry(subject, fit, rings, noise), fits)
     signal_share = 1 - np.average(noise / power[:end], weights=radii[:end] < 18)
     holding = {
@@ -77,13 +81,13 @@ def symmetry_of_map(density: Map, half_maps: Sequence[Map] = ()) -> Symmetry:
 
     candidates = [
         Candidate(fit.group.name, verdict(fit.group.name), fit.score)
-        for fit in rotation.fits[:MOST_CANDIDATES]
+        for fit in rotation.fits[: len(fits) + REJECTED_SHOWN]
     ]
     candidates += [] if name in holding else [Candidate("C1", "named", 1.0)]
     candidates.sort(key=lambda own: own.group != name)
     result = Symmetry(
         None,
-        "the map is a smooth ring or sphere, which fits any number of subunits",
+        "the map is nearly a smooth ring or sphere, which fits any number of subunits",
         candidates=candidates,
         aligned=density,
         self_rotation=rotation,
@@ -93,7 +97,9 @@ def symmetry_of_map(density: Map, half_maps: Sequence[Map] = ()) -> Symmetry:
             if fit.group.name == name or not contains(name, fit.group.name)
         },
     )
-    if _is_featureless(subject, rotation, rings, noise):
+    if rotation.is_warped_ring(point_group(name), SMOOTH) or _is_featureless(
+        subject, rotation, rings, noise
+    ):
         return _undecided(result, result.reason)
     if rivals := [own for own in holding if not contains(name, own)]:
         return _undecided(result, f"{rivals[0]} fits the map as well as {name}")
@@ -123,7 +129,7 @@ def pseudo_symmetry(rotation: SelfRotation, name: str) -> Fit | None:
     """The largest group around the named one that holds at low resolution."""
     larger = [
         fit
-        for fit in rotation.fits[:MOST_CANDIDATES]
+        for fit in rotation.fits
         if fit.score > PLAUSIBLE_SCORE and fit.group.name != name and contains(fit.group.name, name)
     ]
     if not larger:

@@ -5,49 +5,28 @@ held-out images about as well as any model does leads. It must beat noise, a smo
 rival. Last, it is relaxed to its subgroups at full resolution, and gives way to any that beats it.
 """
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from cryorient.arrays import Array
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map
 from cryorient.errors import InputError
-from cryorient.geometry import PointGroup, point_group
-from cryorient.geometry.subgroups import contains, maximal_subgroups
-from cryorient.maps.volume import Map
+from cryorient.geometry import point_group
+from cryorient.geometry.subgroups import contains
 from cryorient.particles import Particles
-from cryorient.poses.likelihood import LikelihoodEstimator
+from cryorient.symmetry.descent import Z_AT_ONE_PERCENT, Descent, descend, z_score
 from cryorient.symmetry.from_map import pseudo_symmetry
-from cryorient.symmetry.relaxation import Relaxation, Relaxed
 from cryorient.symmetry.result import Candidate, Symmetry
-from cryorient.symmetry.sample import NothingToMap, Sample, draw_sample
+from cryorient.symmetry.sample import NothingToMap, draw_sample
 from cryorient.symmetry.searching import Run, Searcher
 from cryorient.symmetry.self_rotation import SelfRotation
 from cryorient.symmetry.subject import Subject
-from cryorient.symmetry.tolerance import COARSEST
 
-Z_AT_ONE_PERCENT = 2.576  # two-sided, which also covers choosing the best of several
 RIVALS, WORTH_IMPOSING = (2, 6), 0.15
 RING = point_group("C64")
 # A group leads if it loses less than this share of what the best model gains over a ring.
 SLACK = 0.1
-FINEST = 24  # cycles a diameter
-# The resolution given is that to which this share of asymmetric power would have been found.
-SHARE_TESTED = 0.2
-REFINING_DEGREES = 8.0
-
-
-@dataclass(frozen=True)
-class _Descent:
-    """Where relaxing a group ended."""
-
-    group: PointGroup
-    density: Map
-    frequency: float
-    candidates: list[Candidate]
-    mate_correlations: dict[str, tuple[Array, Array]]
 
 
 def symmetry_of_particles(particles: Particles, seed: int) -> Symmetry:
@@ -66,7 +45,7 @@ def symmetry_of_particles(particles: Particles, seed: int) -> Symmetry:
         None,
         doubt or unbeaten or "the images show too little detail to test a group",
         candidates=candidates,
-        aligned=leader.model.density,
+        aligned=free.model.density,
         particles_fitted=len(sample.training),
         particles_held_out=len(sample.held_out),
         self_rotation=free.self_rotation,
@@ -75,7 +54,7 @@ def symmetry_of_particles(particles: Particles, seed: int) -> Symmetry:
     if doubt or unbeaten:
         return result
     try:
-        descent = _descend(sample, leader, seed)
+        descent = descend(sample, leader, seed)
     except InputError:  # the half maps do not agree
         return result
     return _named(result, descent, leader) if descent else result
@@ -93,11 +72,6 @@ def _imposed_runs(searcher: Searcher, free: Run) -> tuple[list[Run], Run]:
     return [free, *runs], ring
 
 
-def _z(differences: Array) -> float:
-    error = differences.std(ddof=1) / math.sqrt(len(differences))
-    return float(differences.mean() / max(error, 1e-12))
-
-
 def _leader(runs: list[Run], ring: Run) -> Run:
     """The largest group that the free map suggests or that does about as well as any model.
 
@@ -109,7 +83,7 @@ def _leader(runs: list[Run], ring: Run) -> Run:
         run
         for run in runs
         if best.gain - run.gain <= allowed
-        or _z(best.log_likelihoods - run.log_likelihoods) < Z_AT_ONE_PERCENT
+        or z_score(best.log_likelihoods - run.log_likelihoods) < Z_AT_ONE_PERCENT
         or (suggestion and run.model.group == suggestion.group)
     ]
     larger = [run for run in close if contains(run.model.group.name, best.model.group.name)]
@@ -124,7 +98,7 @@ def _compare(leader: Run, runs: list[Run], ring: Run) -> tuple[list[Candidate], 
     candidates, doubt = [], None
     for other, values in others.items():
         differences = values - leader.log_likelihoods
-        z = _z(differences)
+        z = z_score(differences)
         if other not in ("ring", "noise") and contains(name, other):
             verdict = "a subgroup"
         elif z < -Z_AT_ONE_PERCENT:
@@ -140,65 +114,23 @@ def _compare(leader: Run, runs: list[Run], ring: Run) -> tuple[list[Candidate], 
     return [Candidate(name, "leads", scores.get(name), 0.0), *candidates], doubt
 
 
-def _descend(sample: Sample, leader: Run, seed: int) -> _Descent | None:
-    """None if the images are too faint to show that any group is broken."""
-    poses, is_particle = leader.model.poses(sample, seed)
-    particles = sample.particles.with_poses(poses)[is_particle]
-    training = np.isin(np.flatnonzero(is_particle), sample.training)
-    box = min(particles.grid.box, 2 * math.ceil(FINEST / sample.diameter), 80)
-    group, candidates, curves = leader.model.group, [], {}
-    rng = np.random.default_rng(seed)
-    while True:
-        estimator = LikelihoodEstimator(group, box=box, seed=seed).fit(particles[training])
-        particles = particles.with_poses(estimator.refine(particles, REFINING_DEGREES))
-        model = estimator.fit(particles[training]).model_
-        relaxation = Relaxation(model, particles, training, sample)
-        coarsest = COARSEST / sample.diameter_angstrom
-        if relaxation.tested_frequency(1) < coarsest and group == leader.model.group:
-            return None
-        frequency = max(relaxation.tested_frequency(SHARE_TESTED), coarsest)
-        winners: list[Relaxed] = []
-        for subgroup in maximal_subgroups(group) if len(group) > 1 else []:
-            with progress(f"Relaxing {group} to {subgroup}", len(particles)):
-                relaxed = relaxation.relax(subgroup, rng)
-            z, asymmetry = _z(relaxed.gains), relaxed.asymmetry
-            verdict = f"does not beat {group}"
-            if z > Z_AT_ONE_PERCENT:
-                curves[f"{group} against {subgroup}"] = (
-                    asymmetry.frequencies,
-                    asymmetry.correlations,
-                )
-                frequency = min(frequency, asymmetry.holds_to())
-                verdict = f"departs from {group} no more than real assemblies do"
-                if asymmetry.exceeds_tolerance():
-                    verdict = f"beats {group}"
-                    winners.append(relaxed)
-            candidates.append(
-                Candidate(subgroup.name, verdict, None, float(relaxed.gains.mean()), z)
-            )
-        if not winners:
-            return _Descent(group, model.reference, frequency, candidates, curves)
-        winner = max(winners, key=lambda own: own.gains.mean())
-        group = winner.subgroup
-        particles = particles.with_poses(replace(particles.poses, rotations=winner.rotations))
-
-
-def _named(result: Symmetry, descent: _Descent, leader: Run) -> Symmetry:
+def _named(result: Symmetry, descent: Descent, leader: Run) -> Symmetry:
     name, led = descent.group.name, leader.model.group.name
-    subject = Subject.of(descent.density)
-    rotation = SelfRotation(subject, subject.cropped.grid.side_angstrom * descent.frequency)
+    density, subject = descent.density, Subject.of(descent.density)
+    zoom = subject.cropped.grid.side_angstrom / density.grid.side_angstrom
+    rotation = SelfRotation(subject, leader.sample.radius * zoom)
     pseudo = pseudo_symmetry(rotation, name)
-    pseudo_name = led if name != led else pseudo.group.name if pseudo else None
-    density = descent.density
-    if name != led and name != "C1":
-        density = density.turned(rotation.polish(rotation.fit(point_group(name))).frame)
-    elif name == led == "C1" and pseudo:
+    pseudo_name = pseudo.group.name if pseudo else None
+    if name == "C1" and pseudo:
         density = density.turned(pseudo.frame)
+    elif name not in ("C1", led):
+        density = density.turned(rotation.polish(rotation.fit(point_group(name))).frame)
+    verdict = "named" if name == led else "pseudo-symmetry" if pseudo_name == led else "rejected"
     first, *others = result.candidates
     scores = result.self_rotation.scores if result.self_rotation else {}
     relaxed = {candidate.group for candidate in descent.candidates}
     candidates = [
-        replace(first, verdict="named" if name == led else "pseudo-symmetry"),
+        replace(first, verdict=verdict),
         *(replace(own, self_rotation=scores.get(own.group)) for own in descent.candidates),
         *(own for own in others if own.group not in relaxed),
     ]

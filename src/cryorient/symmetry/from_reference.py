@@ -13,6 +13,7 @@ from cryorient.maps.simulation import SYMMETRIC_ENOUGH, symmetry_correlation
 from cryorient.maps.volume import Map
 from cryorient.particles import Particles
 from cryorient.poses.likelihood import LikelihoodEstimator
+from cryorient.poses.likelihood.matching import likely_particles
 from cryorient.symmetry.abinitio import marching, maximise, settling
 from cryorient.symmetry.sample import NothingToMap, Sample, draw_sample
 from cryorient.symmetry.subject import locate
@@ -27,7 +28,7 @@ DIAMETERS_ALIKE = 1.8
 def pose_by_reference(
     particles: Particles, reference: Map, group: PointGroup, box: int | None, seed: int
 ) -> Particles:
-    """The particles with poses on the reference's axes, and about its centre of mass.
+    """Those that are no junk, with poses on the reference's axes and about its centre of mass.
 
     Beyond the low resolution of the start, the two half sets are refined independently.
     """
@@ -40,16 +41,15 @@ def pose_by_reference(
     model = maximise(sample, np.arange(len(sample)), group, rounds, rng, start)
     rough, is_particle = model.poses(sample, seed)
 
-    half = particles.halves(seed)
-    rotations, origins = np.empty((len(particles), 3, 3)), np.empty((len(particles), 2))
+    half, parts = particles.halves(seed), []
     for own in (half == 0, half == 1):
         estimator = LikelihoodEstimator(group, box=box, seed=seed)
         posed = sample.particles.with_poses(rough)[is_particle & own[sample.rows]]
         for _ in range(REFINEMENTS):
             posed = posed.with_poses(estimator.fit(posed).refine(posed))
-        found = estimator.fit(posed).predict(particles[own])
-        rotations[own], origins[own] = found.rotations, found.origins_angstrom
-    return particles.with_poses(Poses(rotations, origins))
+        parts.append(estimator.fit(posed).predict(particles[own]))
+    poses = Poses.by_half(parts, half)
+    return particles.with_poses(poses).with_halves(half)[likely_particles(poses)]
 
 
 def _starting_map(reference: Map, sample: Sample, group: PointGroup) -> Map:

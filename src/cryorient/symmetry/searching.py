@@ -14,7 +14,8 @@ import numpy as np
 from cryorient.arrays import Array
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map
-from cryorient.geometry import PointGroup, healpix_views, point_group
+from cryorient.geometry import PointGroup, point_group
+from cryorient.geometry.coverage import direction_sampling
 from cryorient.maps.volume import Map
 from cryorient.symmetry.abinitio import (
     Model,
@@ -36,13 +37,11 @@ SETTLE = settling(4, 1000)
 # A map suggests the largest group that scores this, and nearly as well as the best group.
 SUGGESTIVE, NEARLY_BEST = 0.4, 0.75
 # Two maps are equally good if neither gains this share more than the other over noise.
-NEARLY_EQUAL = 0.08
+NEARLY_EQUAL = 0.05
 SAME_POSE_DEGREES, SAME_POSE_SHARE = 20, 0.6
 # The least `Run.coverage`. Images that gather at a few views fake groups of low order.
 COVERAGE, LOW_ORDER_COVERAGE = (0.25, 0.1), (0.36, 0.25)
-SLAB = 0.15
 RING_LIKE, RING_FOLDS = 0.6, range(5, 26)
-NEARLY_SMOOTH, FINE_FOLD = 0.85, 8
 
 
 @dataclass(frozen=True)
@@ -82,26 +81,17 @@ class Run:
         """
         views = self.held_out.likeliest()[0][particle_odds(self.held_out.evidence) > 0.5, :, 2]
         depth = 3 * np.linalg.eigvalsh(views.T @ views / len(views))[0]
-        filled = (np.abs(healpix_views(6) @ views.T) < SLAB).mean(axis=1) / SLAB
-        return float(depth), float(np.quantile(filled, 0.03))
+        return float(depth), float(np.quantile(direction_sampling(views, C1), 0.03))
 
     @property
     def is_covered(self) -> bool:
-        """Whether the views can fix a map. With too few, a wrong map of low symmetry fits as well."""
-        order = len(self.suggestion.group) if self.suggestion else 1
-        return bool(
-            np.all(np.greater(self.coverage, LOW_ORDER_COVERAGE if order <= 4 else COVERAGE))
-        )
+        """Whether the views can fix a map. With too few, a wrong map fits as well."""
+        is_low = self.suggestion is None or len(self.suggestion.group) <= 4
+        return bool(np.greater(self.coverage, LOW_ORDER_COVERAGE if is_low else COVERAGE).all())
 
     @property
     def is_warped_ring(self) -> bool:
-        """A ring whose subunits are too fine to see bends into a few broad waves."""
-        name = self.suggestion.group.name if self.suggestion else "C1"
-        return (
-            self.self_rotation.ring_share > NEARLY_SMOOTH
-            and name[0] in "CD"
-            and int(name[1:]) < FINE_FOLD
-        )
+        return self.self_rotation.is_warped_ring(self.suggestion.group if self.suggestion else C1)
 
     def agrees_with(self, other: "Run") -> bool:
         """Whether the two suggest one group, or else give the images the same poses."""

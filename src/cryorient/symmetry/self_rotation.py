@@ -24,6 +24,7 @@ AZIMUTHS = 96
 LOWEST, HIGHEST = 2.5, 12.0
 AXES_TRIED, MOST_POLISHED = 3, 16
 PROMISING = 0.2
+NEARLY_SMOOTH, FINE_FOLD = 0.85, 8
 SAME_AXIS, TURN_DEGREES = math.cos(math.radians(14)), 3
 AXES_PER_TASK = 64
 POLYHEDRAL = ("T", "O", "I")
@@ -55,43 +56,35 @@ class SelfRotation:
     Attributes:
         axes: (n, 3) over a hemisphere.
         power: (n, orders) as shares of all that is not spherical.
+        ring_frame: (3, 3) with z on the axis about which the map is most like a smooth ring,
+        ring_share: and the share of that power which such a ring has too.
     """
 
     def __init__(self, subject: Subject, radius: float) -> None:
         self.subject = subject
         top = min(radius, HIGHEST * SIDE_PER_DIAMETER)
-        radii = np.arange(min(LOWEST * SIDE_PER_DIAMETER, top / 2), top + 0.01, 1.3)
-        self.rings = Rings.on(radii, AZIMUTHS, 2.6)
-        # A protein's power falls about as the fourth power of the frequency.
-        self._weights = np.sqrt(self.rings.in_shell @ radii**4).astype(np.float32)[:, None]
+        self._set_band(top)
         views = healpix_views(math.ceil(0.75 * top))
         self.axes = views[: len(views) // 2 + math.ceil(1.5 * top)]
-        frames = rotations_from_views(self.axes)
-        tasks = pieces(len(frames), AXES_PER_TASK)
-        self.power = np.concatenate(parallel_map(lambda rows: self._power(frames[rows]), tasks))
+        self.power = self._scan()
+        self.ring_frame = self._polish_ring(self.axes[self.power[:, 0].argmax()])
+        self.ring_share = float(self._power(self.ring_frame[None])[0, 0])
+        if self.ring_share > NEARLY_SMOOTH and radius > top:  # its subunits may be finer
+            self._set_band(min(radius, 2 * top))
+            self.power = self._scan()
+        # The features of a thin ring show only very near its axis.
+        self.axes = np.vstack([self.axes, self.ring_frame[:, 2]])
+        self.power = np.vstack([self.power, self._power(self.ring_frame[None])])
+
+    def is_warped_ring(self, group: PointGroup, smooth: float = NEARLY_SMOOTH) -> bool:
+        """Whether a group is only the broad waves of a ring whose subunits are too fine to see."""
+        is_low = group.name[0] in "CD" and int(group.name[1:]) < FINE_FOLD
+        return is_low and self.ring_share > smooth
 
     def correlations(self, fold: int) -> Array:
         """(n,) the mean correlation of the features under the turns of an n-fold on each axis."""
         share = self.power[:, fold::fold].sum(axis=1) / self.power[:, 1:].sum(axis=1)
         return (fold * share - 1) / (fold - 1)
-
-    @cached_property
-    def ring_frame(self) -> Array:
-        """(3, 3) with z on the axis about which the map is most like a smooth ring."""
-        start = rotations_from_views(self.axes[self.power[:, 0].argmax()])
-
-        def frame(tilt: Array) -> Array:
-            return start @ Rotation.from_rotvec([*tilt, 0]).as_matrix()
-
-        def features(tilt: Array) -> Array:
-            return self._features(point_group("C1"), frame(tilt)[None]).view(np.float32).ravel()
-
-        return frame(_least_squares(features, 2))
-
-    @cached_property
-    def ring_share(self) -> float:
-        """Of the power that is not spherical, the share that such a ring has too."""
-        return float(self._power(self.ring_frame[None])[0, 0])
 
     @cached_property
     def fits(self) -> list[Fit]:
@@ -139,6 +132,26 @@ class SelfRotation:
 
         polished = self._scored(group, *moved(_least_squares(differences, 6)))
         return max(self._scored(group, fit.frame, fit.centre), polished, key=lambda own: own.score)
+
+    def _set_band(self, top: float) -> None:
+        radii = np.arange(min(LOWEST * SIDE_PER_DIAMETER, top / 2), top + 0.01, 1.3)
+        self.rings = Rings.on(radii, AZIMUTHS, np.maximum(radii / 7, 2.6))
+        # A protein's power falls about as the fourth power of the frequency.
+        self._weights = np.sqrt(self.rings.in_shell @ radii**4).astype(np.float32)[:, None]
+
+    def _scan(self) -> Array:
+        frames = rotations_from_views(self.axes)
+        tasks = pieces(len(frames), AXES_PER_TASK)
+        return np.concatenate(parallel_map(lambda rows: self._power(frames[rows]), tasks))
+
+    def _polish_ring(self, axis: Array) -> Array:
+        def frame(tilt: Array) -> Array:
+            return rotations_from_views(axis) @ Rotation.from_rotvec([*tilt, 0]).as_matrix()
+
+        def features(tilt: Array) -> Array:
+            return self._features(point_group("C1"), frame(tilt)[None]).view(np.float32).ravel()
+
+        return frame(_least_squares(features, 2))
 
     def _scored(self, group: PointGroup, frame: Array, centre: Array) -> Fit:
         mates = self._features(group, frame @ group.operators, centre)

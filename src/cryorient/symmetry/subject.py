@@ -14,8 +14,10 @@ from cryorient.maps.projection import padded_transform, slices
 from cryorient.maps.volume import Map, fourier_radii
 
 LOCATING_BOX, LARGEST_BOX = 48, 128
-THRESHOLD = 0.2
+# The molecule is what stands clear of the noise, by a level within these shares of its peak.
+NOISE_SIGMAS, THRESHOLDS = 5.0, (0.04, 0.3)
 SIDE_PER_DIAMETER = 1.5
+FEWEST_SOLVENT_VOXELS = 200
 # Of the side: the molecule ends at 1/3, and the mask falls to zero before the solvent is sampled.
 MASK_FROM, MASK_EDGE = 0.37, 0.06
 
@@ -60,6 +62,7 @@ class Subject:
     cropped: Map
     origin_angstrom: Array
     centre: Array
+    whole_side_angstrom: float
 
     @classmethod
     def of(cls, density: Map, like: "Subject | None" = None) -> "Subject":
@@ -77,7 +80,8 @@ class Subject:
         moved -= density.solvent_level
         # A box that the molecule fills is padded with solvent, not with its mean.
         padding = max(math.ceil((grid.side_angstrom / pixel - len(moved)) / 2), 0)
-        return cls(Map(np.pad(moved, padding), pixel).resampled(grid), origin, centre)
+        cropped = Map(np.pad(moved, padding), pixel).resampled(grid)
+        return cls(cropped, origin, centre, density.grid.side_angstrom)
 
     @cached_property
     def mask(self) -> Array:
@@ -102,7 +106,13 @@ class Subject:
         """The power that noise like the solvent's gives to each shell of the transform."""
         density, box = self.cropped.density, self.cropped.grid.box
         distance = distance_from_centre(box, 3) / box
-        window = (1 - self.mask) * soft_edge(distance, 0.45, 0.05)
+        positions = (np.arange(box) - box // 2) * self.cropped.pixel_size_angstrom
+        x, y, z = (positions + self.origin_angstrom[:, None]) ** 2
+        # Programs flatten what lies outside the sphere that fits the box.
+        recorded = np.sqrt(z[:, None, None] + y[:, None] + x) / self.whole_side_angstrom
+        window = (1 - self.mask) * soft_edge(distance, 0.45, 0.05) * soft_edge(recorded, 0.44, 0.05)
+        if window.sum() < FEWEST_SOLVENT_VOXELS:
+            return np.zeros(len(radii))
         solvent = (density - np.average(density, weights=window)) * window
         power = np.abs(fft.rfftn(solvent)) ** 2 * (self.mask**2).sum() / (window**2).sum()
         shell = np.rint(fourier_radii(box)).astype(int).ravel()
@@ -112,17 +122,34 @@ class Subject:
 
 def locate(density: Map) -> tuple[Array, float]:
     """The molecule's centre of mass (x, y, z) and its diameter, in Å."""
-    coarse = density.resampled(density.grid.with_box(min(density.grid.box, LOCATING_BOX)))
-    blurred = ndimage.gaussian_filter(coarse.density - coarse.solvent_level, 1.0)
-    if blurred.max() < -1.5 * blurred.min():  # the molecule is dark
-        blurred = -blurred
-    mass = np.maximum(blurred - THRESHOLD * blurred.max(), 0)
+    coarse, noise = _blurred(density)
+    blurred = coarse.density
+    # Ripples and the CTF's halo reach as far above the solvent as they do below it.
+    level = np.clip(
+        max(NOISE_SIGMAS * noise, -blurred.min()), *np.multiply(THRESHOLDS, blurred.max())
+    )
+    mass = np.maximum(blurred - level, 0)
     labels, count = ndimage.label(mass)
     sums = np.bincount(labels.ravel(), mass.ravel(), count + 1)
-    voxels = np.argwhere((sums > 0.002 * sums.sum())[labels])  # specks of noise go
+    voxels = np.argwhere((sums > 0.005 * sums.sum())[labels])  # specks of noise go
     if not len(voxels):
         return np.zeros(3), density.grid.side_angstrom
     positions = (voxels[:, ::-1] - coarse.grid.box // 2) * coarse.pixel_size_angstrom
     centre = np.average(positions, axis=0, weights=mass[tuple(voxels.T)])
     reach = np.linalg.norm(positions - centre, axis=1).max() + coarse.pixel_size_angstrom / 2
     return centre, 2 * float(reach)
+
+
+def holds_a_molecule(density: Map) -> bool:
+    blurred, noise = _blurred(density)
+    return bool(blurred.density.max() > 1.5 * NOISE_SIGMAS * noise)
+
+
+def _blurred(density: Map) -> tuple[Map, float]:
+    """A small map with the solvent at zero and the molecule bright, and its corners' noise."""
+    coarse = density.resampled(density.grid.with_box(min(density.grid.box, LOCATING_BOX)))
+    values = ndimage.gaussian_filter(coarse.density - coarse.solvent_level, 1.0, mode="wrap")
+    if values.max() < -1.5 * values.min():
+        values = -values
+    corners = values[distance_from_centre(len(values), 3) > len(values) / 2]
+    return Map(values, coarse.pixel_size_angstrom), 1.48 * float(np.median(np.abs(corners)))

@@ -8,8 +8,8 @@ from scipy import ndimage
 
 from cryorient.arrays import Array
 
-# Real assemblies depart from their group by this much. It is no pseudo-symmetry.
-DEPARTURE_ANGSTROM = 1.0
+# Real assemblies depart from their group by up to 1 Å rms. That is no pseudo-symmetry.
+DEPARTURE_ANGSTROM = 1.1
 # In cycles a diameter. Any coarser, and most molecules look like an ellipsoid.
 COARSEST = 4.0
 MATES_ALIKE = 0.9
@@ -52,7 +52,7 @@ class Asymmetry:
     @property
     def departures_angstrom(self) -> Array:
         """(shells,) the rms displacement of atoms that breaks as much power, up to each shell."""
-        broken = np.cumsum(self.broken * self.frequencies**2)
+        broken = np.cumsum(self.broken * self.frequencies**2) * self.mates / (self.mates - 1)
         slopes = np.cumsum(self.whole * (2 * np.pi * self.frequencies**2) ** 2) / 3
         return np.sqrt(broken.clip(0) / np.maximum(slopes, 1e-30))
 

@@ -1,39 +1,54 @@
 """`demo`."""
 
 from pathlib import Path
+from typing import Any
 
 from cryorient.arrays import PathArg
 from cryorient.cesped.evaluation import Evaluation
 from cryorient.compute.outputs import check_targets, files_in
 from cryorient.workflows.classes import CLASS_FILES, classify
 from cryorient.workflows.evaluation import BENCHMARK_FILES, benchmark
+from cryorient.workflows.poses import train
+from cryorient.workflows.screening import SUMMARY_FILES, screen
 from cryorient.workflows.simulation import simulate
+from cryorient.workflows.symmetry import SYMMETRY_FILES, find_symmetry
 
-CLASSES_FOLDER = "classes"
+# For each job beside the benchmark: its folder, its files, and the text of the link to its report.
+OTHER_JOBS = {
+    "classes": (CLASS_FILES, "Class averages of these particles"),
+    "symmetry": (SYMMETRY_FILES, "Their point group, found with no poses"),
+    "screen": (SUMMARY_FILES, "A screen for a ligand"),
+}
 
 
 def demo(
     output: PathArg, *, seed: int = 0, threads: int | None = None, overwrite: bool = False
 ) -> Evaluation:
-    """Simulate a made-up C3 molecule in `output/entry`, benchmark it, and classify a half."""
-    classes = Path(output) / CLASSES_FOLDER
-    check_targets(files_in(output, BENCHMARK_FILES) + files_in(classes, CLASS_FILES), overwrite)
-    entry = simulate(
-        None,
-        Path(output) / "entry",
+    """Simulate a made-up C3 molecule in `output/entry`, and run every job on it."""
+    folder = Path(output)
+    shared: dict[str, Any] = {"seed": seed, "threads": threads, "overwrite": overwrite}
+    targets = [
+        path for job, (names, _) in OTHER_JOBS.items() for path in files_in(folder / job, names)
+    ]
+    check_targets(files_in(output, BENCHMARK_FILES) + targets, overwrite)
+
+    entry = simulate(None, folder / "entry", symmetry="C3", box=80, snr=0.03, **shared)
+    first, second = entry.halves
+    classify(first, folder / "classes", **shared)
+    find_symmetry(first, folder / "symmetry", **shared)
+    bound = simulate(
+        folder / "entry" / "truth.mrc",
+        folder / "with_ligand",
         symmetry="C3",
-        box=80,
+        particles_per_half=1500,
         snr=0.03,
-        seed=seed,
+        ligand_atoms=60,
+        junk_share=0.2,
+        seed=seed + 1,
         threads=threads,
         overwrite=overwrite,
     )
-    classify(entry.halves[0], classes, seed=seed, threads=threads, overwrite=overwrite)
-    return benchmark(
-        entry,
-        output,
-        links={"Class averages of these particles": f"{CLASSES_FOLDER}/report.html"},
-        seed=seed,
-        threads=threads,
-        overwrite=overwrite,
-    )
+    model = train(first, seed=seed, threads=threads)
+    screen(model, [second.path, bound.halves[0].path], folder / "screen", **shared)
+    links = {text: f"{job}/report.html" for job, (_, text) in OTHER_JOBS.items()}
+    return benchmark(entry, output, links=links, **shared)

@@ -90,6 +90,7 @@ def inspect(particles: Particles | PathArg, *, threads: int | None = None) -> In
     finest = min(groups, key=lambda group: group["pixel_size_angstrom"] or np.inf, default={})
     few = f"{MIN_IMAGES_TO_CLASSIFY} particles" if len(opened) < MIN_IMAGES_TO_CLASSIFY else None
     lacks = {"predict": images_lack, "classify": images_lack or few, "score": poses_lack}
+    lacks |= {"abinitio": images_lack or few, "symmetry": images_lack}
     lacks |= dict.fromkeys(("train", "reconstruct"), poses_lack or images_lack)
     return Inspection(
         path=str(opened.path),

@@ -14,6 +14,7 @@ from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.imaging import Grid
+from cryorient.maps.extras import with_ligand
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.molecules import Molecule, generate_molecule, read_model
 from cryorient.maps.projection import transform_bytes
@@ -33,6 +34,7 @@ ENTRY_FILES = (
 )
 MAP_SUFFIXES = {".mrc", ".map"}
 BOX_PER_DIAMETER = 1.45
+MOST_LIGAND_ATOMS = 2000
 USUAL_PIXEL_ANGSTROM, LARGEST_AUTOMATIC_BOX = 1.5, 256
 
 
@@ -47,6 +49,8 @@ def simulate(
     snr: float = 0.05,
     shift_sd_angstrom: float = 3.0,
     ctf: bool = True,
+    ligand_atoms: int = 0,
+    junk_share: float = 0.0,
     seed: int = 0,
     threads: int | None = None,
     overwrite: bool = False,
@@ -59,9 +63,13 @@ def simulate(
         box, pixel_size_angstrom: of the images. What is not given follows from the source. A map
             with no pixel size in its header is taken to have this one.
         snr: the variance of the signal over that of the white noise, across the whole box.
+        ligand_atoms: add a ligand of this size to each subunit. `info_0.json` has their centres.
+        junk_share: of the images, which are empty, ice or another protein in equal parts.
     """
     group, rng = point_group(symmetry), np.random.default_rng(seed)
-    microscope = Microscope(particles_per_half, snr, shift_sd_angstrom, ctf)
+    microscope = Microscope(particles_per_half, snr, shift_sd_angstrom, ctf, junk_share)
+    if not 0 <= ligand_atoms <= MOST_LIGAND_ATOMS:
+        raise InputError(f"--ligand must be from 0 to {MOST_LIGAND_ATOMS:,}, not {ligand_atoms}")
     inputs = [] if source is None or isinstance(source, Map) else [source]
     with (
         use_threads(threads),
@@ -77,7 +85,9 @@ def simulate(
             molecule = generate_molecule(group, rng)
         grid = _choose_grid(molecule, box, pixel_size_angstrom)
         require_memory(
-            transform_bytes(grid.box), f"simulation in a box of {grid.box}", "pass a smaller --box"
+            transform_bytes(grid.box) * (2 if junk_share else 1),
+            f"simulation in a box of {grid.box}",
+            "pass a smaller --box",
         )
         needed, free = 8 * microscope.count * grid.box**2, shutil.disk_usage(output).free
         if needed > free:
@@ -95,12 +105,16 @@ def simulate(
             raise InputError(
                 f"{source}: does not have symmetry {group} on RELION's axes; leave out --symmetry"
             )
+        facts: dict[str, object] = {"symmetry": group.name}
+        if ligand_atoms:
+            density, centres = with_ligand(density, ligand_atoms, group, rng)
+            facts["ligand_centres_angstrom"] = centres.tolist()
         density.write(drafts[0])
         automatic_mask(density).write(drafts[1])
         for half, (stack, info, star) in enumerate((drafts[2:5], drafts[5:])):
             table = microscope.draw_table(density, f"particles_{half}.mrcs", half, rng)
             write_stack(stack, microscope.images(density, table, rng), len(table), grid)
-            write_json(info, {"symmetry": group.name})
+            write_json(info, facts)
             write_relion(star, table, root=None)
     return read_entry(output)
 

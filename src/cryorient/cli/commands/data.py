@@ -21,7 +21,7 @@ def demo(
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Simulate a molecule, then classify, train, predict and evaluate it, with reports."""
+    """Simulate a molecule, and run every job on it, with reports."""
     result = cryorient.demo(output, seed=seed, threads=threads, overwrite=overwrite)
     printing.show(result.to_dict(), printing.evaluation, json, output / "report.html")
 
@@ -54,6 +54,12 @@ def simulate(
     snr: Annotated[float, Option(help="The signal's variance over the noise's.")] = 0.05,
     shift: Annotated[float, Option(help="The standard deviation of the origins, in Å.")] = 3.0,
     ctf: Annotated[bool, Option(help="Apply a CTF.")] = True,
+    ligand: Annotated[
+        int, Option(metavar="ATOMS", help="Add a ligand of this size to each subunit.")
+    ] = 0,
+    junk: Annotated[
+        float, Option(metavar="SHARE", help="Of the images: empty, ice or another protein.")
+    ] = 0.0,
     seed: Seed = 0,
     threads: Threads = None,
     overwrite: Overwrite = False,
@@ -70,6 +76,8 @@ def simulate(
         snr=snr,
         shift_sd_angstrom=shift,
         ctf=ctf,
+        ligand_atoms=ligand,
+        junk_share=junk,
         seed=seed,
         threads=threads,
         overwrite=overwrite,

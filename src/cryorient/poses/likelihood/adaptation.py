@@ -42,7 +42,10 @@ def adapt(model: LikelihoodModel, particles: Particles) -> tuple[Search, OriginP
     found = search.align(rows, wide, search.quick)
     pilot = search.as_poses(found)
 
-    usable = ~search.reader.unusable[rows]
+    # Junk would lower the contrast. Where nearly all looks like junk, the contrast may be why.
+    usable = found["particle_score"] > 0
+    if usable.sum() < FEWEST_FOR_STATISTICS:
+        usable = ~search.reader.unusable[rows]
     if usable.sum() >= FEWEST_FOR_STATISTICS:
         sample = (rows[usable], pilot[usable], search.transform)
         own = image_statistics(search.reader, statistics.power, [sample])

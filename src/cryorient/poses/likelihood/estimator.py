@@ -1,5 +1,6 @@
 """The likelihood estimator: compute the posterior over poses from a reconstructed map."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -19,8 +20,11 @@ from cryorient.poses.estimator import StoredEstimator
 from cryorient.poses.likelihood.adaptation import adapt
 from cryorient.poses.likelihood.model import LikelihoodModel
 from cryorient.poses.likelihood.plan import THOROUGH
+from cryorient.poses.likelihood.prediction import predict_poses
 from cryorient.poses.likelihood.search import IMAGES_PER_TASK
 from cryorient.poses.likelihood.training import fit_model
+
+log = logging.getLogger(__name__)
 
 USUAL_RANGE_DEGREES, WIDEST_RANGE_DEGREES = 15.0, 45.0
 
@@ -51,20 +55,9 @@ class LikelihoodEstimator(StoredEstimator):
         return self
 
     def predict(self, particles: Particles) -> Poses:
-        """Each particle's rotation and origin, and the probability that it is within 5°."""
+        """Each image's rotation and origin, the chance that it is within 5°, and its score."""
         self._require_memory(0, particles, "use a model trained with a smaller --box")
-        search, prior = adapt(self.model_, particles)
-        rows = particles.storage_order
-        with progress("Predicting", len(rows)) as advance:
-            found = search.align(rows, prior, search.quick, advance)[np.argsort(rows)]
-        doubtful = rows[found["doubtful"][rows]]
-        if len(doubtful):
-            with progress("Searching again where in doubt", len(doubtful)) as advance:
-                again = search.align(doubtful, prior, search.thorough, advance)
-            as_good = again["score"] > found["score"][doubtful] - 1
-            found[doubtful[as_good]] = again[as_good]
-        search.reader.report_unusable("given zero confidence")
-        return search.as_poses(found)
+        return _noting_mismatch(predict_poses(self.model_, particles), particles)
 
     def refine(self, particles: Particles, range_degrees: float = USUAL_RANGE_DEGREES) -> Poses:
         """Polish the particles' own rotations, and find their origins afresh.
@@ -86,7 +79,7 @@ class LikelihoodEstimator(StoredEstimator):
         refined, kept = search.as_poses(found[np.argsort(rows)]), search.reader.unusable
         refined.rotations[kept] = starts.rotations[kept]
         refined.origins_angstrom[kept] = starts.origins_angstrom[kept]
-        return refined
+        return _noting_mismatch(refined, particles)
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
@@ -154,3 +147,14 @@ class LikelihoodEstimator(StoredEstimator):
             f"{particles.path}: the search",
             remedy,
         )
+
+
+def _noting_mismatch(poses: Poses, particles: Particles) -> Poses:
+    if not poses.matches:
+        log.warning(
+            "%s: no match: only %.1f%% of the images clearly show the model's molecule, so these "
+            "poses mean nothing, and a map made from them would only resemble the reference",
+            particles.path,
+            100 * poses.clear_share,
+        )
+    return poses

@@ -16,24 +16,31 @@ TEMPERATURE = 2.5
 WIDENING = 1.8
 MOST_PEAKS = 4
 STEPS_IN_BASIN = 1.7
+# A turn of one radian changes an image about as much as a shift of this share of the box.
+LEVER = 0.12
 # Fine detail confirms a right pose and adds little to a wrong one. A particle is in doubt until
 # refinement has lifted its score by this much over the whole coarse posterior.
 CONVINCING_GAIN = 8.0
 CONVINCING_CONFIDENCE = 0.85
 
 # The origin is in fractions of the box, and the score is the log posterior density at the peak.
+# The evidence is the log-likelihood summed over poses, and the particle score its lead over junk's.
 ALIGNMENT = np.dtype(
     [
         ("rotation", float, (3, 3)),
         ("origin", float, 2),
         ("confidence", float),
         ("score", float),
+        ("evidence", float),
+        ("particle_score", float),
         ("doubtful", bool),
     ]
 )
 
 
-def summarise(candidates: Candidates, group: PointGroup, angle_step: float) -> Array:
+def summarise(
+    candidates: Candidates, group: PointGroup, angle_step: float, origin_precision: float
+) -> Array:
     """(n,) ALIGNMENT records: the posterior mean within each image's likeliest basin.
 
     Each surviving candidate stands for a Gaussian peak, and each dropped one for its coarse cell.
@@ -76,6 +83,9 @@ def summarise(candidates: Candidates, group: PointGroup, angle_step: float) -> A
     found["confidence"] = (
         (mass * near).sum(axis=1) / (mass.sum(axis=1) + rival_mass.sum(axis=1))
     ).clip(0, 1)
+    turn_volumes = (2 * np.pi * candidates.variances[peaks]) ** 1.5 * len(group) / (8 * np.pi**2)
+    shift_shares = np.minimum(candidates.variances[peaks] * LEVER**2 * origin_precision, 1)
+    found["evidence"] = special.logsumexp(scores, axis=1, b=turn_volumes * shift_shares)
     gain = scores[:, 0] - special.logsumexp(candidates.coarse_scores, axis=1)
     found["doubtful"] = (gain < CONVINCING_GAIN) | (found["confidence"] < CONVINCING_CONFIDENCE)
     return found

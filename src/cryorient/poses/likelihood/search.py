@@ -14,7 +14,9 @@ from cryorient.maps.projection import padded_transform
 from cryorient.particles import Particles
 from cryorient.poses.likelihood.coarse import CoarseGrid
 from cryorient.poses.likelihood.fine import Priors, Stage, refine
+from cryorient.poses.likelihood.junk import JunkModel
 from cryorient.poses.likelihood.local import LocalGrid
+from cryorient.poses.likelihood.matching import particle_chances
 from cryorient.poses.likelihood.model import ImageStatistics, LikelihoodModel
 from cryorient.poses.likelihood.normalising import NormalisingReader
 from cryorient.poses.likelihood.origin_prior import OriginPrior
@@ -30,6 +32,7 @@ from cryorient.poses.likelihood.posterior import ALIGNMENT, summarise
 
 IMAGES_PER_TASK = 32
 SCOUT_ABOVE_SHIFTS = 40
+UNUSABLE_SCORE = -1000.0
 # Distances in steps of the coarse grid.
 BOUNDARY_MARGIN, SAME_PEAK = 0.3, 0.4
 # Rounds of refinement: how far from the coarse band to the final one, steps, survivors, margin.
@@ -64,6 +67,12 @@ class Search:
             particles, model.grid, statistics.power, self.profile.final_radius
         )
         self._precision = 1 / self.reader.disc.spread_shells(statistics.noise)[:, None]
+        self._junk = JunkModel.like(
+            self.transform,
+            self.profile.plan_grid(THOROUGH),
+            self.reader.disc,
+            statistics.contrast_mean,
+        )
         self.scout = self._search_grid(SCOUTING)
 
     @cached_property
@@ -94,7 +103,7 @@ class Search:
     ) -> Array:
         """(n,) ALIGNMENT records. Unusable particles get no turn, no shift and zero confidence."""
         found = np.zeros(len(rows), ALIGNMENT)
-        found["rotation"] = np.eye(3)
+        found["rotation"], found["particle_score"] = np.eye(3), UNUSABLE_SCORE
 
         def align_piece(piece: slice) -> None:
             spectra = self.read(rows[piece])
@@ -115,8 +124,9 @@ class Search:
         return Poses(
             found["rotation"].copy(),
             found["origin"] * side,
-            found["confidence"].copy(),
+            found["confidence"] * particle_chances(found["particle_score"]),
             side / self.profile.final_radius,
+            found["particle_score"].copy(),
         )
 
     def read(self, rows: Array) -> Array:
@@ -166,7 +176,11 @@ class Search:
         images = (spectra, self.reader.disc.frequencies, magnifications)
         for stage in how.stages:
             refine(self.transform, *images, group.operators, priors, stage, candidates, contrasts)
-        return summarise(candidates, group, how.grid.plan.angle_step)
+        found = summarise(candidates, group, how.grid.plan.angle_step, priors.origin_precision)
+        found["particle_score"] = found["evidence"] - self._junk.log_evidence(
+            spectra, found["origin"]
+        )
+        return found
 
     def _pass(self, grid: CoarseGrid | LocalGrid, candidates: int, funnel: Funnel) -> Pass:
         disc = self.reader.disc

@@ -32,13 +32,15 @@ class Templates:
         basis: expands an image's c·F/σ².
         coefficients: from `in_blocks`.
         ring_of_sample: (samples, rings) spreads samples over the rings.
-        ring_power: (rings, views) the mean of |V|² around each ring.
+        ring_power: (rings, views) the mean of |V|² around each ring,
+        component_power: (rings, coefficients) and the same for a unit of each coefficient.
     """
 
     basis: SteerableBasis
     coefficients: Array
     ring_of_sample: Array
     ring_power: Array
+    component_power: Array
 
 
 def compress_templates(
@@ -71,14 +73,22 @@ def compress_templates(
     weighted = stacked * importance
     energies, directions = np.linalg.eigh(weighted.transpose(0, 2, 1) @ weighted)
     kept = _strongest(energies * copies[:, None])
-    on_views, radial = {}, {}
+    on_views, on_rings = {}, {}
     for m in np.flatnonzero(kept.any(axis=1)).tolist():
         on_views[m] = weighted[m] @ directions[m][:, kept[m]] / np.sqrt(energies[m, kept[m]])
-        radial[m] = copies[m] * ring_of_sample @ (stacked[m].T @ on_views[m])
+        on_rings[m] = stacked[m].T @ on_views[m]
+    radial = {m: copies[m] * ring_of_sample @ functions for m, functions in on_rings.items()}
     basis = SteerableBasis.from_radial(disc.frequencies[:tiles], radial)
     real, imaginary = np.split(np.hstack([on_views[m] for m in basis.layout.orders]), 2)
     blocks = in_blocks(real + 1j * imaginary)
-    return Templates(basis, blocks, ring_of_sample, np.ascontiguousarray(ring_power))
+    component_power = np.hstack([copies[m] * on_rings[m] ** 2 for m in basis.layout.orders])
+    return Templates(
+        basis,
+        blocks,
+        ring_of_sample,
+        np.ascontiguousarray(ring_power),
+        component_power.astype(np.float32),
+    )
 
 
 def _strongest(energies: Array) -> Array:

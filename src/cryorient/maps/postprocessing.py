@@ -1,0 +1,128 @@
+"""From half maps to a resolution, a sharpened map, and its difference from another."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import fft
+
+from cryorient.arrays import Array
+from cryorient.compute.threads import thread_count
+from cryorient.maps.fsc import FscCurve, compare_maps, shell_products
+from cryorient.maps.volume import Map, fourier_radii
+
+RANDOMISE_BELOW_FSC = 0.8
+# The mask spreads the step at the start of randomisation over this many shells.
+SHELLS_SPREAD = 2
+RELIABLE_FSC = 0.5
+GUINIER_FROM_ANGSTROM, FEWEST_GUINIER_SHELLS = 10.0, 5
+# A difference is expected to have this share of the molecule's power, and to be finer than this.
+DIFFERENCE_SHARE, COARSEST_DIFFERENCE_ANGSTROM = 0.05, 30.0
+
+
+@dataclass(frozen=True)
+class HalfMaps:
+    """Two maps from independent images, and a soft mask, on one grid."""
+
+    first: Map
+    second: Map
+    mask: Map
+
+    @property
+    def mean(self) -> Map:
+        return Map((self.first.density + self.second.density) / 2, self.mask.pixel_size_angstrom)
+
+    @cached_property
+    def _products(self) -> Array:
+        return shell_products(self.first, self.second, self.mask)
+
+    @property
+    def signal(self) -> Array:
+        """(shells,) the power that the masked halves share."""
+        return self._products[0].clip(0)
+
+    @property
+    def noise(self) -> Array:
+        """(shells,) the power of the noise in their masked mean."""
+        cross, first, second = self._products
+        return np.maximum((first + second - 2 * cross) / 4, 1e-30)
+
+    @cached_property
+    def masked_fsc(self) -> FscCurve:
+        cross, first, second = self._products
+        return FscCurve(cross / np.maximum(np.sqrt(first * second), 1e-30), self.mask.grid)
+
+    @cached_property
+    def unmasked_fsc(self) -> FscCurve:
+        return compare_maps(self.first, self.second).fsc
+
+    @cached_property
+    def fsc(self) -> FscCurve:
+        """Masked, less what the mask gives maps whose phases are random (Chen et al. 2013)."""
+        start = self.unmasked_fsc.crossing(RANDOMISE_BELOW_FSC)
+        if start is None:
+            return self.masked_fsc
+        rng = np.random.default_rng(0)
+        randomised = (_randomised(half, start, rng) for half in (self.first, self.second))
+        chance = compare_maps(next(randomised), next(randomised), self.mask).fsc.values.clip(
+            0, 0.99
+        )
+        masked = self.masked_fsc.values
+        beyond = np.arange(len(masked)) > start + SHELLS_SPREAD
+        return FscCurve(np.where(beyond, (masked - chance) / (1 - chance), masked), self.mask.grid)
+
+    @cached_property
+    def weights(self) -> Array:
+        """(shells,) how well the mean map matches the truth (Rosenthal and Henderson 2003)."""
+        fsc = self.fsc.values.clip(0, 1) * _before(self.fsc, 0.143)
+        return np.concatenate([[1], np.sqrt(2 * fsc / (1 + fsc))[1:]])
+
+    @cached_property
+    def b_factor_angstrom2(self) -> float:
+        """How fast the signal falls beyond 10 Å; zero if too few shells there hold any."""
+        frequencies, shells = self.fsc.frequencies, np.arange(len(self.signal))
+        fitted = (frequencies > 1 / GUINIER_FROM_ANGSTROM) & (self.weights > 0) & (self.signal > 0)
+        if fitted.sum() < FEWEST_GUINIER_SHELLS:
+            return 0.0
+        amplitudes = np.sqrt(self.signal[fitted]) / shells[fitted]
+        return max(-4 * float(np.polyfit(frequencies[fitted] ** 2, np.log(amplitudes), 1)[0]), 0.0)
+
+    def sharpened(self, b_factor_angstrom2: float, scale: Array | float = 1.0) -> Map:
+        """The mean, times a scale for each shell, sharpened and filtered by the FSC."""
+        sharpening = np.exp(np.minimum(b_factor_angstrom2 * self.fsc.frequencies**2 / 4, 20))
+        return self.mean.filtered(scale * self.weights * sharpening)
+
+    def scale_to(self, reference: "HalfMaps") -> Array:
+        """(shells,) the factors that bring this molecule to the reference's amplitudes."""
+        shared = shell_products(self.mean, reference.mean, self.mask)[0]
+        reliable = _before(self.fsc, RELIABLE_FSC) & _before(reference.fsc, RELIABLE_FSC)
+        shells = np.flatnonzero(reliable & (shared > 0) & (reference.signal > 0))
+        shells = shells[shells > 0]
+        if not len(shells):
+            return np.ones(len(shared))
+        return np.interp(np.arange(len(shared)), shells, reference.signal[shells] / shared[shells])
+
+    def difference_from(self, reference: "HalfMaps", scale: Array) -> Map:
+        """This less the reference, filtered to show a small compact difference best."""
+        expected = DIFFERENCE_SHARE * reference.signal * (reference.weights > 0)
+        gain = expected / (expected + scale**2 * self.noise + reference.noise)
+        gain *= 1 - np.exp(-((self.fsc.frequencies * COARSEST_DIFFERENCE_ANGSTROM) ** 2))
+        own, other = self.mean.filtered(gain * scale), reference.mean.filtered(gain)
+        return Map(own.density - other.density, own.pixel_size_angstrom)
+
+
+def _before(curve: FscCurve, threshold: float) -> Array:
+    """(shells,) which lie before the curve falls below a threshold."""
+    return np.arange(len(curve.values)) <= (curve.crossing(threshold) or len(curve.values))
+
+
+def _randomised(density: Map, radius: float, rng: np.random.Generator) -> Map:
+    transform = fft.rfftn(density.density, workers=thread_count())
+    # The transform of real noise has the Friedel symmetry that the result needs.
+    noise = fft.rfftn(
+        rng.standard_normal(density.density.shape, np.float32), workers=thread_count()
+    )
+    noise *= np.abs(transform) / np.maximum(np.abs(noise), 1e-30)
+    np.copyto(transform, noise, where=fourier_radii(density.grid.box) > radius)
+    values = fft.irfftn(transform, density.density.shape, workers=thread_count())
+    return Map(values, density.pixel_size_angstrom)

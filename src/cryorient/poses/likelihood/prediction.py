@@ -1,0 +1,28 @@
+"""Find the poses of a whole data set."""
+
+import numpy as np
+
+from cryorient.compute.progress import progress
+from cryorient.geometry import Poses
+from cryorient.particles import Particles
+from cryorient.poses.likelihood.adaptation import adapt
+from cryorient.poses.likelihood.model import LikelihoodModel
+
+# No particle is found again from a quick score as low as this.
+HOPELESS_SCORE = -12.0
+
+
+def predict_poses(model: LikelihoodModel, particles: Particles) -> Poses:
+    """A quick search of every image, then a thorough one of those left in doubt."""
+    search, prior = adapt(model, particles)
+    rows = particles.storage_order
+    with progress("Predicting", len(rows)) as advance:
+        found = search.align(rows, prior, search.quick, advance)[np.argsort(rows)]
+    doubtful = rows[(found["doubtful"] & (found["particle_score"] > HOPELESS_SCORE))[rows]]
+    if len(doubtful):
+        with progress("Searching again where in doubt", len(doubtful)) as advance:
+            again = search.align(doubtful, prior, search.thorough, advance)
+        as_good = again["score"] > found["score"][doubtful] - 1
+        found[doubtful[as_good]] = again[as_good]
+    search.reader.report_unusable("given zero confidence")
+    return search.as_poses(found)

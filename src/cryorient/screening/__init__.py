@@ -1,0 +1,1 @@
+"""Many data sets of one molecule, each mapped and compared with one model."""

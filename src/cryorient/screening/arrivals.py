@@ -1,0 +1,86 @@
+"""Watch a folder for data sets, and tell when each has been written whole."""
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from cryorient.errors import InputError
+from cryorient.particles import Particles
+
+SUFFIXES = (".star", ".cs")
+POLLS_PER_SETTLING = 4
+
+Stamp = list[tuple[str, int, int]]
+
+
+def stamp_of(files: list[Path]) -> Stamp:
+    """The path, size and time of each file that exists: it changes when one is written."""
+    found = []
+    for path in files:
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        found.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
+    return found
+
+
+def arrivals(
+    folder: Path,
+    ignored: Path,
+    read: Callable[[Path], Particles],
+    settle_seconds: float,
+    idle_seconds: float | None,
+) -> Iterator[Path]:
+    """Yield each data set below a folder once it is whole, and again if it changes.
+
+    It is whole when it can be read, its stacks are as long as they say, and none of its files has
+    changed for `settle_seconds`. After `idle_seconds` with no change, those that never became
+    whole are yielded too, so that their faults are reported, and the watch ends.
+    """
+    files: dict[Path, list[Path]] = {}
+    seen: dict[Path, tuple[Stamp, float]] = {}
+    yielded: dict[Path, Stamp] = {}
+    last_change = time.monotonic()
+    while True:
+        for path in _tables(folder, ignored):
+            stamp = stamp_of(files.get(path, [path]))
+            if path not in seen or seen[path][0] != stamp:
+                seen[path] = stamp, (last_change := time.monotonic())
+            if yielded.get(path) == stamp or time.monotonic() - seen[path][1] < settle_seconds:
+                continue
+            files[path], is_whole = _look_into(path, read)
+            if is_whole and stamp_of(files[path]) == stamp:
+                yielded[path] = stamp
+                yield path
+                last_change = time.monotonic()
+        if (
+            idle_seconds is not None
+            and time.monotonic() - last_change > idle_seconds + settle_seconds
+        ):
+            yield from (path for path in _tables(folder, ignored) if path not in yielded)
+            return
+        time.sleep(settle_seconds / POLLS_PER_SETTLING)
+
+
+def _tables(folder: Path, ignored: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in SUFFIXES
+        and "passthrough" not in path.name
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.resolve().is_relative_to(ignored.resolve())
+    )
+
+
+def _look_into(path: Path, read: Callable[[Path], Particles]) -> tuple[list[Path], bool]:
+    """The files of a data set, and whether it is whole."""
+    files = [path]
+    try:
+        particles = read(path)
+        files = particles.files
+        # A stack may have its full length from the start, and be filled in image by image.
+        return files, bool(particles.read(particles.storage_order[-1:]).images.any())
+    except (InputError, OSError):
+        return files, False
