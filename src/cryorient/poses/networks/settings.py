@@ -44,7 +44,7 @@ class Training:
 
     epochs: int | None = None
     batch_size: int = 64
-    learning_rate: float = 5e-3
+    learning_rate: float = 1e-2
     weight_decay: float = 0.05
     schedule: Literal["cycle", "plateau"] = "cycle"
     patience: int = 40

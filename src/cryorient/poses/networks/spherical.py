@@ -27,6 +27,9 @@ from cryorient.poses.networks.harmonics import is_order, spherical_harmonics, wi
 COVERAGE = 0.9  # the hemisphere's radius, as a share of the feature map's half side
 TAPER_DEGREES = 15.0
 FILTER_RADIUS_DEGREES, FILTER_STEPS = 15.0, 5
+# Filters are stored this much smaller than they act, near the size of the encoder's weights, so
+# that one learning rate suits both.
+FILTER_SD = 0.2
 
 
 def _constant(array: Array) -> Tensor:
@@ -80,10 +83,12 @@ class SphereConvolution(nn.Module):
 
     def __init__(self, degree: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.filters = nn.Parameter(torch.randn(inputs, outputs, degree + 1, 2 * degree + 1))
+        self.filters = nn.Parameter(
+            FILTER_SD * torch.randn(inputs, outputs, degree + 1, 2 * degree + 1)
+        )
         orders = is_order(degree)
         scale = orders / np.sqrt(inputs * orders.sum(axis=1, keepdims=True) * orders.sum())
-        self.register_buffer("scale", _constant(scale), False)
+        self.register_buffer("scale", _constant(scale / FILTER_SD), False)
 
     def forward(self, signal: Tensor) -> Tensor:
         return torch.einsum("bcln,colm->bolmn", signal, self.filters * self.scale)
@@ -103,8 +108,10 @@ class RotationConvolution(nn.Module):
         turns = Rotation.from_rotvec(np.reshape(np.meshgrid(*[steps] * 3), (3, -1)).T, degrees=True)
         average = wigner_matrices(degree, group.operators).mean(axis=0)
         taps = average @ wigner_matrices(degree, turns.as_matrix())
-        self.register_buffer("taps", _constant(taps / math.sqrt(inputs * len(taps))), False)
-        self.filters = nn.Parameter(torch.randn(inputs, outputs, len(taps)))
+        self.register_buffer(
+            "taps", _constant(taps / (FILTER_SD * math.sqrt(inputs * len(taps)))), False
+        )
+        self.filters = nn.Parameter(FILTER_SD * torch.randn(inputs, outputs, len(taps)))
 
     def forward(self, signal: Tensor) -> Tensor:
         filters = torch.einsum("cot,tlmk->colmk", self.filters, self.taps)

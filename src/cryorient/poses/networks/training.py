@@ -15,6 +15,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -109,7 +110,7 @@ class Run:
     def _fingerprint(self, network: nn.Module) -> str:
         """What a checkpoint must agree on. The number type and the kind of device may change."""
         images, processes = self.images, self.hardware.devices * self.hardware.nodes
-        shapes = [(name, tuple(value.shape)) for name, value in network.state_dict().items()]
+        shapes = {k: v.shape for k, v in network.state_dict().items() if not is_lazy(v)}
         sizes = getattr(network, "architecture", None)
         settings = (shapes, sizes, images.steps, self.group, self.training, self.seed, processes)
         particles = (images.particles.names.number, images.particles.angles_degrees())
