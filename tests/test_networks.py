@@ -123,6 +123,16 @@ def test_the_published_setting_builds_and_has_gradients():
     assert all(weights.grad is not None for weights in network.parameters())
 
 
+@pytest.mark.parametrize("group", ["C1", "C11", "D7", "O", "I"])
+def test_the_default_degree_tells_apart_turns_about_the_main_axis(group):
+    torch.manual_seed(0)
+    architecture = Image2SphereEstimator(group).architecture
+    with torch.no_grad():
+        logits = Image2Sphere(architecture, 16, group).eval()(torch.randn(1, 1, 16, 16))
+    equator = logits.view(768, 48)[368:400]
+    assert equator.std(dim=0).mean() > 0.05 * logits.std()
+
+
 def test_a_timm_network_is_stored_and_loaded(project):
     options = {"preset": "published", "encoder": "resnet10t", "pretrained": False, "box": 64}
     sizes = {"epochs": 1, "sphere_channels": 8, "training_grid_order": 2, "batch_size": 16}

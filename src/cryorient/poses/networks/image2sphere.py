@@ -17,6 +17,8 @@ from cryorient.poses.networks.spherical import (
     SphereConvolution,
 )
 
+HIGHEST_DEGREE = 16
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -42,7 +44,9 @@ class Architecture:
     training_grid_order: int = 2
 
     def __post_init__(self) -> None:
-        require_within(self, degree=(1, 16), sphere_channels=(1, 4096), rotation_channels=(1, 256))
+        require_within(
+            self, degree=(1, HIGHEST_DEGREE), sphere_channels=(1, 4096), rotation_channels=(1, 256)
+        )
         require_within(self, projection_order=(1, 5), projected_share=(0.01, 1))
         require_within(
             self, grid_order=(2, MAX_GRID_ORDER), training_grid_order=(1, self.grid_order)

@@ -44,7 +44,7 @@ def network_estimator(
     if network is None:
         estimator = Image2SphereEstimator(
             symmetry,
-            architecture=changed(preset.architecture),
+            architecture=changed(preset.architecture_for(symmetry)),
             pretrained=left.pop("pretrained", preset.pretrained),
             **common,
         )

@@ -2,18 +2,18 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
 from cryorient.arrays import Array, PathArg
 from cryorient.errors import InputError
-from cryorient.geometry import PointGroup
+from cryorient.geometry import PointGroup, point_group
 from cryorient.particles.preprocessing import Preprocessing
 from cryorient.poses.networks.augmentation import Augmentation
 from cryorient.poses.networks.estimator import NetworkEstimator
-from cryorient.poses.networks.image2sphere import Architecture, Image2Sphere
+from cryorient.poses.networks.image2sphere import HIGHEST_DEGREE, Architecture, Image2Sphere
 from cryorient.poses.networks.settings import Hardware, Training
 from cryorient.poses.networks.spherical import RotationGrid
 
@@ -24,6 +24,13 @@ class Preset:
     pretrained: bool
     preprocessing: Preprocessing
     training: Training
+
+    def architecture_for(self, symmetry: str | PointGroup) -> Architecture:
+        """Harmonics below degree n cannot tell apart the turns about an n-fold axis."""
+        group = point_group(symmetry)
+        fold = {"C": len(group), "D": len(group) // 2}.get(group.name[0], 0)
+        degree = max(self.architecture.degree, min(fold + 1, HIGHEST_DEGREE))
+        return replace(self.architecture, degree=degree)
 
 
 PRESETS = {
@@ -92,7 +99,7 @@ class Image2SphereEstimator(NetworkEstimator):
             checkpoint=checkpoint,
             seed=seed,
         )
-        self.architecture = architecture or usual.architecture
+        self.architecture = architecture or usual.architecture_for(symmetry)
         self.pretrained = usual.pretrained if pretrained is None else pretrained
 
     def to_dict(self) -> dict[str, Any]:
