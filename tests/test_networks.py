@@ -287,7 +287,7 @@ def test_a_batch_too_large_for_memory_is_refused(project, cli, monkeypatch):
 def test_unusable_images_are_left_out_of_training(project, caplog):
     project.images[[3, 4]] = np.inf
     project.store_images()
-    fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=19))
+    fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=16))
     assert "left out of training: 4@stack.mrcs, 5@stack.mrcs" in caplog.text
 
 

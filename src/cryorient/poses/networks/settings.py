@@ -13,6 +13,8 @@ from cryorient.errors import InputError
 from cryorient.poses.networks.augmentation import Augmentation
 
 IMAGES_TO_SHOW, FEWEST_EPOCHS, MOST_EPOCHS = 200_000, 3, 200
+# A few particles give so noisy a wMAnE that a poor epoch would be chosen.
+USUAL_SHARE, LARGEST_USUAL_SHARE, ENOUGH_TO_VALIDATE = 0.05, 0.2, 100
 _NUMBER_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -39,7 +41,7 @@ class Training:
         schedule: "cycle" is AdamW with a rate that rises to `learning_rate` and falls to nothing.
             "plateau" is RAdam with a rate that halves whenever validation stalls.
         patience: stop after this many epochs with no better validation wMAnE.
-        validation_share: of the particles, held out.
+        validation_share: of the particles, held out. By default 5%, or up to 20% to have 100.
     """
 
     epochs: int | None = None
@@ -47,8 +49,8 @@ class Training:
     learning_rate: float = 1e-2
     weight_decay: float = 0.05
     schedule: Literal["cycle", "plateau"] = "cycle"
-    patience: int = 40
-    validation_share: float = 0.05
+    patience: int = 100
+    validation_share: float | None = None
     augmentation: Augmentation | None = field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:
@@ -59,6 +61,10 @@ class Training:
     def epochs_for(self, particles: int) -> int:
         usual = min(max(math.ceil(IMAGES_TO_SHOW / particles), FEWEST_EPOCHS), MOST_EPOCHS)
         return self.epochs or usual
+
+    def held_out_of(self, particles: int) -> int:
+        usual = min(max(ENOUGH_TO_VALIDATE / particles, USUAL_SHARE), LARGEST_USUAL_SHARE)
+        return round((self.validation_share or usual) * particles)
 
 
 @dataclass(frozen=True)

@@ -130,12 +130,12 @@ class _Task(LightningModule):
         self.register_buffer("unusable", torch.zeros(len(run.images), dtype=torch.bool), False)
         particles, processes = run.images.particles, run.hardware.devices * run.hardware.nodes
         rows = np.flatnonzero(particles.true_confidence)
-        held_out = max(round(run.training.validation_share * len(rows)), processes)
         if len(rows) < FEWEST_PARTICLES * processes:
             raise InputError(
                 f"{particles.path}: training needs at least {FEWEST_PARTICLES * processes} "
                 "particles with a confidence above zero"
             )
+        held_out = max(run.training.held_out_of(len(rows)), processes)
         rows = np.random.default_rng(run.seed).permutation(rows)
         self.feeds = [Feed(run.images, r, run.hardware) for r in (rows[held_out:], rows[:held_out])]
         self._mean_weight = float(particles.true_confidence[rows].mean())
