@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -289,6 +290,18 @@ def test_unusable_images_are_left_out_of_training(project, caplog):
     project.store_images()
     fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=16))
     assert "left out of training: 4@stack.mrcs, 5@stack.mrcs" in caplog.text
+
+
+def test_a_network_of_format_version_1_still_predicts(tmp_path):
+    """It was trained on the reference of the stored likelihood model."""
+    here = Path(__file__).parent
+    model = cryorient.load_estimator(here / "model_version_1.safetensors").model_
+    particles = cryorient.simulate(model.reference, tmp_path, particles_per_half=50, snr=2).halves[
+        0
+    ]
+    predicted = cryorient.predict(here / "network_version_1.safetensors", particles)
+    errors = cryorient.score(predicted, particles, symmetry=model.symmetry).angle_degrees
+    assert np.median(errors) < 20
 
 
 def test_a_damaged_network_is_refused(network, project, cli):
