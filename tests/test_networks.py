@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,6 +122,16 @@ def test_the_published_setting_builds_and_has_gradients():
     assert logits.shape == (2, 294_912)
     logits[:, 0].sum().backward()
     assert all(weights.grad is not None for weights in network.parameters())
+
+
+@pytest.mark.parametrize("group", ["C1", "C11", "D7", "O", "I"])
+def test_the_default_degree_tells_apart_turns_about_the_main_axis(group):
+    torch.manual_seed(0)
+    architecture = Image2SphereEstimator(group).architecture
+    with torch.no_grad():
+        logits = Image2Sphere(architecture, 16, group).eval()(torch.randn(1, 1, 16, 16))
+    equator = logits.view(768, 48)[368:400]
+    assert equator.std(dim=0).mean() > 0.05 * logits.std()
 
 
 def test_a_timm_network_is_stored_and_loaded(project):
@@ -277,8 +288,20 @@ def test_a_batch_too_large_for_memory_is_refused(project, cli, monkeypatch):
 def test_unusable_images_are_left_out_of_training(project, caplog):
     project.images[[3, 4]] = np.inf
     project.store_images()
-    fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=19))
+    fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=16))
     assert "left out of training: 4@stack.mrcs, 5@stack.mrcs" in caplog.text
+
+
+def test_a_network_of_format_version_1_still_predicts(tmp_path):
+    """It was trained on the reference of the stored likelihood model."""
+    here = Path(__file__).parent
+    model = cryorient.load_estimator(here / "model_version_1.safetensors").model_
+    particles = cryorient.simulate(model.reference, tmp_path, particles_per_half=50, snr=2).halves[
+        0
+    ]
+    predicted = cryorient.predict(here / "network_version_1.safetensors", particles)
+    errors = cryorient.score(predicted, particles, symmetry=model.symmetry).angle_degrees
+    assert np.median(errors) < 20
 
 
 def test_a_damaged_network_is_refused(network, project, cli):
