@@ -23,13 +23,17 @@ def main(work, particles, box, snr):
         data_sets += [folder / f"particles_{half}.star" for half in (0, 1)]
 
     poses = work / "poses.star"
-    predict = timed([*CRYORIENT, "predict", work / "model", data_sets[0], "-o", poses, "--overwrite"])
+    predict = timed(
+        [*CRYORIENT, "predict", work / "model", data_sets[0], "-o", poses, "--overwrite"]
+    )
     reconstruct = timed([*CRYORIENT, "reconstruct", poses, "-o", work / "map.mrc", "--overwrite"])
     screen = [*CRYORIENT, "screen", work / "model", "-o", work / "screen", "--overwrite", "--json"]
     one, ten = run([*screen, data_sets[0]]), run([*screen, *data_sets])
     print(f"predict      {predict}\nreconstruct  {reconstruct}")
     print(f"screen, one  {one}\nscreen, ten  {ten}")
-    print(f"ten screened over ten of each: {ten.seconds / 10 / (predict.seconds + reconstruct.seconds):.2f}")
+    print(
+        f"ten screened over ten of each: {ten.seconds / 10 / (predict.seconds + reconstruct.seconds):.2f}"
+    )
     print("peaks in σ:", [round(row["peak_sigma"], 1) for row in json.loads(ten.output)])
 
 

@@ -32,6 +32,9 @@ def test_the_demo(tmp_path, cli):
     assert again == pytest.approx(metrics["cryorient"]["poses_by_half"][1], abs=1e-4)
     assert 'href="classes/report.html"' in (tmp_path / "report.html").read_text()
     assert "After vector diffusion" in (tmp_path / "classes" / "report.html").read_text()
+    assert json.loads((tmp_path / "symmetry/symmetry.json").read_text())["group"] == "C3"
+    bare, bound = json.loads((tmp_path / "screen/summary.json").read_text())
+    assert bound["peak_sigma"] > 2 * abs(bare["peak_sigma"])
     assert "already exists" in cli.refuses("demo", "-o", tmp_path)
 
 

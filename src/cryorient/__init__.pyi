@@ -32,6 +32,9 @@ from .workflows.poses import predict as predict
 from .workflows.poses import refine as refine
 from .workflows.poses import train as train
 from .workflows.scoring import score as score
+from .workflows.screening import screen as screen
 from .workflows.simulation import simulate as simulate
+from .workflows.symmetry import abinitio as abinitio
+from .workflows.symmetry import find_symmetry as find_symmetry
 
 __version__: str

@@ -126,7 +126,12 @@ def opens_particles(command: Callable[..., None]) -> Callable[..., None]:
         keywords = {name: values.pop(name) for name in reading}
         command(particles=cryorient.read_particles(particles, **keywords), **values)
 
-    return _with_options(wrapper, _reading_options)
+    return reads_particles(wrapper)
+
+
+def reads_particles(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the reading options, which it receives as its `**keywords`."""
+    return _with_options(command, _reading_options)
 
 
 def trains_networks(command: Callable[..., None]) -> Callable[..., None]:

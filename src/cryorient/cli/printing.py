@@ -3,14 +3,15 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 Result = Mapping[str, Any]
 Lines = Iterator[tuple[str, str]]
+Shown = TypeVar("Shown")
 
 
 def show(
-    result: Result, layout: Callable[[Result], Lines], as_json: bool, written: Path | None = None
+    result: Shown, layout: Callable[[Shown], Lines], as_json: bool, written: Path | None = None
 ) -> None:
     if as_json:
         print(json.dumps(result, indent=2))

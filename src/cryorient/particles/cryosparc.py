@@ -30,6 +30,7 @@ _COPIED = {
     "ctf/scale": "rlnCtfScalefactor",
     "cryorient/confidence": labels.CONFIDENCE,
     "cryorient/aligned_resolution_A": labels.ALIGNED_RESOLUTION,
+    "cryorient/particle_score": labels.PARTICLE_SCORE,
 }
 _IN_RADIANS = {"ctf/df_angle_rad": "rlnDefocusAngle", "ctf/phase_shift_rad": "rlnPhaseShift"}
 _COUNTED_FROM_ZERO = {"ctf/exp_group_id": "rlnOpticsGroup", "alignments3D/split": "rlnRandomSubset"}

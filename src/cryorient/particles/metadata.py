@@ -23,6 +23,7 @@ ORIGINS_IN_PIXELS = ("rlnOriginX", "rlnOriginY")
 CONFIDENCE = "rlnParticleFigureOfMerit"
 TRUE_CONFIDENCE = "rlnMaxValueProbDistribution"
 ALIGNED_RESOLUTION = "cryorientAlignedResolution"
+PARTICLE_SCORE = "cryorientParticleScore"
 PIXEL_SIZE = "rlnImagePixelSize"
 # Each label that a CTF needs besides the defocus, and the option that supplies it.
 MICROSCOPE = {

@@ -148,8 +148,10 @@ class Particles:
             )
         rotations = rotations_from_euler(self.angles_degrees())
         confidence = self.weights(labels.CONFIDENCE)
+        has_scores = labels.PARTICLE_SCORE in self.metadata
+        scores = self.metadata.finite_numbers(labels.PARTICLE_SCORE) if has_scores else None
         return Poses(
-            rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom
+            rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom, scores
         )
 
     def angles_degrees(self, count: int = 3) -> Array:
@@ -202,9 +204,17 @@ class Particles:
             columns[labels.ALIGNED_RESOLUTION] = np.full(
                 len(self), poses.aligned_resolution_angstrom
             )
-        return replace(
-            self, metadata=replace(self.metadata, rows=with_columns(self.table, columns))
-        )
+        if poses.particle_scores is not None:
+            columns[labels.PARTICLE_SCORE] = poses.particle_scores
+        return self._with_columns(columns)
+
+    def with_halves(self, half: Array) -> "Particles":
+        """The same rows, with (n,) 0 or 1 recorded as `rlnRandomSubset`."""
+        return self._with_columns({"rlnRandomSubset": half.astype(int) + 1})
+
+    def _with_columns(self, columns: dict[str, Array]) -> "Particles":
+        rows = with_columns(self.table, columns)
+        return replace(self, metadata=replace(self.metadata, rows=rows))
 
     # Optics
 

@@ -39,6 +39,7 @@ _KNOWN_LABELS = {
         *labels.ORIGINS_IN_PIXELS,
         labels.CONFIDENCE,
         labels.ALIGNED_RESOLUTION,
+        labels.PARTICLE_SCORE,
         *_MAGNIFICATION,
         *_PER_GROUP,
         *_OTHER_KINDS["tomography"],

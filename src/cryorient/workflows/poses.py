@@ -15,6 +15,7 @@ from cryorient.compute.outputs import files_in, staged
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group
+from cryorient.maps.volume import Map, read_map
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.poses.distribution import PoseDistribution
@@ -38,6 +39,7 @@ def train(
     *,
     symmetry: str | PointGroup | None = None,
     method: Method = "likelihood",
+    reference: Map | PathArg | None = None,
     box: int | None = None,
     seed: int = 0,
     threads: int | None = None,
@@ -52,6 +54,8 @@ def train(
         symmetry: by default that of the CESPED entry which the particles are half of, or C1.
         method: "likelihood", "image2sphere", a `torch.nn.Module`, an object with `fit` and
             `predict`, or a function from `ParticleImages` to a predictor.
+        reference: a rough map on the group's axes, such as `abinitio`'s. The particles' poses are
+            then found from it, and junk is dropped.
         box: resample the images to this many pixels.
         seed: for everything random, such as the split into half sets where the table has none.
         network_options: `preset`, `pretrained`, or any attribute of `Preprocessing`,
@@ -65,9 +69,10 @@ def train(
             raise InputError(f"{output}: this estimator has no stored form; leave out the output")
         checkpoint = add_checkpoint(estimator, output)
         with suppress(_NotFirstProcessError):
-            with staged(
-                [output] if output else [], overwrite=overwrite, inputs=particles.files
-            ) as drafts:
+            targets, inputs = [output] if output else [], _inputs(reference, particles)
+            with staged(targets, overwrite=overwrite, inputs=inputs) as drafts:
+                if reference is not None:
+                    particles = _posed_by(reference, particles, group, box, seed)
                 estimator.fit(particles)
                 if is_network(estimator) and not estimator.is_first_process_:
                     raise _NotFirstProcessError
@@ -76,6 +81,15 @@ def train(
             if checkpoint:
                 checkpoint.unlink(missing_ok=True)
     return estimator
+
+
+def _posed_by(
+    reference: Map | PathArg, particles: Particles, group: PointGroup, box: int | None, seed: int
+) -> Particles:
+    from cryorient.symmetry.from_reference import pose_by_reference  # slow to import
+
+    density = reference if isinstance(reference, Map) else read_map(reference)
+    return pose_by_reference(particles, density, group, box, seed)
 
 
 def add_checkpoint(estimator: Any, model_path: PathArg | None) -> Path | None:
@@ -178,8 +192,8 @@ def _write_distributions(
     plot_distributions(shown, titles, truth, group).savefig(plot, format="png", dpi=120)
 
 
-def _inputs(model: object, particles: Particles) -> list[PathArg]:
-    return [model, *particles.files] if isinstance(model, str | PathLike) else [*particles.files]
+def _inputs(other: object, particles: Particles) -> list[PathArg]:
+    return [other, *particles.files] if isinstance(other, str | PathLike) else [*particles.files]
 
 
 def _give_poses(

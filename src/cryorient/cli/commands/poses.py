@@ -23,6 +23,10 @@ def train(
     ],
     symmetry: options.Symmetry = None,
     method: options.Method = "likelihood",
+    reference: Annotated[
+        Path | None,
+        Option(metavar="MAP", help="A rough map to find poses by, for particles that have none."),
+    ] = None,
     box: options.Box = None,
     seed: Seed = 0,
     threads: Threads = None,
@@ -38,6 +42,7 @@ def train(
         output,
         symmetry=symmetry,
         method=method,
+        reference=reference,
         box=box,
         seed=seed,
         threads=threads,
@@ -172,6 +177,8 @@ def _model_lines(result: Result) -> Lines:
 
 def _prediction_lines(result: Result) -> Lines:
     yield "Particles", f"{result['particles']:,}"
+    if result["status"] == "no-match":
+        yield "No match", "these images do not show the model's molecule"
     yield "Mean confidence", f"{result['mean_confidence']:.3f}"
     if (aligned := result["aligned_resolution_angstrom"]) is None:
         yield "Origins", "zero: a network finds none, and `refine` does"

@@ -186,8 +186,8 @@ class RotationReLU(nn.Module):
         super().__init__()
         rings = degree + 2  # one more than an exact transform needs
         around = 4 * math.ceil(rings / 2)  # quarter turns map the grid onto itself
-        z, weights = np.polynomial.legendre.leggauss(rings)
-        z, azimuth = np.meshgrid(z, np.radians(psi_angles(around)), indexing="ij")
+        heights, weights = np.polynomial.legendre.leggauss(rings)
+        z, azimuth = np.meshgrid(heights, np.radians(psi_angles(around)), indexing="ij")
         across = np.sqrt(1 - z**2)
         views = np.stack([across * np.cos(azimuth), across * np.sin(azimuth), z], axis=-1)
         self.grid = RotationGrid(degree, views.reshape(-1, 3), around)

@@ -1,0 +1,67 @@
+"""`screen`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+import cryorient
+from cryorient.cli import options, printing
+from cryorient.cli.options import Json, Overwrite, Seed, Threads
+from cryorient.cli.printing import Lines, Result
+
+app = Typer()
+
+COLUMNS = {
+    "Data set": ("input", "{}"),
+    "Status": ("status", "{}"),
+    "Kept": ("particles_kept", "{:,}"),
+    "Resolution": ("resolution_angstrom", "{:.2f} Å"),
+    "Strongest peak": ("peak_sigma", "{:+.1f} σ"),
+}
+
+
+@app.command()
+@options.reads_particles
+def screen(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A likelihood model from `train`.")],
+    output: options.OutputFolder,
+    data_sets: Annotated[
+        list[Path] | None, Argument(metavar="[PARTICLES]...", help="One file for each data set.")
+    ] = None,
+    watch: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Take its data sets as they arrive.")
+    ] = None,
+    settle: Annotated[
+        float, Option(metavar="SECONDS", help="How long watched files must stay unchanged.")
+    ] = 10.0,
+    idle: Annotated[
+        float | None, Option(metavar="SECONDS", help="Stop watching after so long with no change.")
+    ] = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    **reading: Any,
+) -> None:
+    """Map many data sets of one molecule, and show how each differs from the model."""
+    rows = cryorient.screen(
+        model,
+        data_sets or [],
+        output,
+        watch=watch,
+        settle_seconds=settle,
+        idle_seconds=idle,
+        seed=seed,
+        threads=threads,
+        overwrite=overwrite,
+        **reading,
+    )
+    printing.show(rows, _summary_lines, json, output / "report.html")
+    if any(row["status"] == "failed" for row in rows):
+        raise Exit(1)
+
+
+def _summary_lines(rows: Sequence[Result]) -> Lines:
+    return printing.table(rows, COLUMNS)
