@@ -31,9 +31,8 @@ def main(work, particles, box, snr):
     one, ten = run([*screen, data_sets[0]]), run([*screen, *data_sets])
     print(f"predict      {predict}\nreconstruct  {reconstruct}")
     print(f"screen, one  {one}\nscreen, ten  {ten}")
-    print(
-        f"ten screened over ten of each: {ten.seconds / 10 / (predict.seconds + reconstruct.seconds):.2f}"
-    )
+    ratio = ten.seconds / 10 / (predict.seconds + reconstruct.seconds)
+    print(f"ten screened over ten of each: {ratio:.2f}")
     print("peaks in σ:", [round(row["peak_sigma"], 1) for row in json.loads(ten.output)])
 
 

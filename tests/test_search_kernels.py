@@ -43,7 +43,7 @@ def test_coarse_scores_are_log_likelihoods(search, monkeypatch):
     views, spectra = healpix_views(2), search.read(np.arange(1))
     grid = search.coarse_grid(plan, views, 24)
     shifts = np.array([[0, 0, 0], [0.02, -0.01, -1], [-0.03, 0, -2]], np.float32)
-    best, numbers, by_shift = grid.score(next(grid.prepare(spectra, [shifts])))
+    _, best, numbers, by_shift = next(grid.score(spectra, [shifts]))
 
     direct = rotations_from_views(views).reshape(3, 1, 1, 16, 3, 3)
     turns = Rotation.from_euler("z", psi_angles(24)[:, None], degrees=True).as_matrix()[:, None]
@@ -118,7 +118,7 @@ def test_the_small_linear_algebra_matches_numpy(seed):
     inverse = np.linalg.inv(root @ root.T)
     assert _solve.py_func(factor, solution) == pytest.approx(vector @ inverse @ vector)
     np.testing.assert_allclose(solution, inverse @ vector)
-    assert _turn_variance.py_func(factor) == pytest.approx(np.diag(inverse)[:3].mean())
+    assert _turn_variance.py_func(factor, np.empty(5)) == pytest.approx(np.diag(inverse)[:3].mean())
     rotation, step = Rotation.random(random_state=seed).as_matrix(), rng.normal(0, 0.02, 3)
     expected = rotation @ Rotation.from_rotvec(step).as_matrix()
     _turn.py_func(rotation, *step)

@@ -16,6 +16,7 @@ from cryorient.maps.molecules import Molecule, generate_molecule
 from cryorient.maps.projection import padded_transform, slices
 from cryorient.symmetry import expectation
 from cryorient.symmetry.abinitio import marching, maximise
+from cryorient.symmetry.draws import CONTRAST_PRECISION
 from cryorient.symmetry.sample import draw_sample
 
 names = st.one_of(
@@ -88,7 +89,7 @@ def test_the_posterior_is_the_likelihood_summed_over_the_grid(entry, monkeypatch
     real, imaginary, weight = np.moveaxis(spectra[:, : len(band.disc)], 2, 0).reshape(3, 5, -1)
     match, norm = real @ signal.real.T + imaginary @ signal.imag.T, weight @ np.abs(signal.T) ** 2
     contrast = np.linspace(0, 3, 601)[:, None, None]
-    prior = expectation.CONTRAST_PRECISION * (contrast - 1) ** 2 / 2
+    prior = CONTRAST_PRECISION * (contrast - 1) ** 2 / 2
     scores = (2 * contrast * match - contrast**2 * norm - prior).max(axis=0)
     slow = special.logsumexp(scores, axis=1) - np.log(len(cells))
     assert np.ptp(slow) > 2

@@ -1,5 +1,6 @@
 from .cesped.entry import Entry as Entry
 from .cesped.entry import read_entry as read_entry
+from .compute.resources import running_on as running_on
 from .errors import InputError as InputError
 from .geometry import Poses as Poses
 from .geometry import point_group as point_group

@@ -21,7 +21,7 @@ from cryorient.cesped.catalogue import (
 from cryorient.cesped.downloads import download_entry
 from cryorient.cesped.entry import symmetry_for
 from cryorient.cesped.images import CespedImages
-from cryorient.compute.extras import require_neural_extra
+from cryorient.compute.extras import require_extra
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import euler_from_rotations, point_group, rotations_from_euler
@@ -30,7 +30,7 @@ from cryorient.particles.metadata import ANGLES, CONFIDENCE, ORIGINS, ORIGINS_IN
 from cryorient.particles.star import with_columns
 from cryorient.poses.functions import are_rotations
 
-require_neural_extra("torch")
+require_extra("neural", "torch")
 import torch  # noqa: E402
 from torch.utils.data import Dataset, get_worker_info  # noqa: E402
 

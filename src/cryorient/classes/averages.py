@@ -4,7 +4,8 @@ An average is Σ c·F / (Σ c² + noise / signal). Alternate members go to two h
 agreement gives that ratio in each shell.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 from scipy import fft
@@ -13,10 +14,11 @@ from cryorient.arrays import Array
 from cryorient.classes.kmeans import Assignment, class_sums
 from cryorient.classes.neighbours import Neighbours
 from cryorient.classes.whitening import Whitened
+from cryorient.compute.cluster import map_shares
 from cryorient.compute.lanes import kernel
 from cryorient.compute.memory import require_memory
-from cryorient.compute.progress import progress
-from cryorient.compute.threads import parallel_map, pieces, thread_count
+from cryorient.compute.progress import Advance, progress
+from cryorient.compute.threads import parallel_map, pieces, split, thread_count
 from cryorient.diffusion.vector import plane_transforms
 from cryorient.imaging import Grid, distance_from_centre, resample, soft_edge
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT
@@ -25,7 +27,7 @@ from cryorient.particles.spectra import SpectrumReader
 
 # The largest boxes that are worked on. Alignment at low resolution leaves no finer detail.
 CLASS_BOX, PER_IMAGE_BOX = 128, 96
-IMAGES_PER_TASK = 32
+IMAGES_PER_TASK, IMAGES_PER_SUM = 32, 512
 AVERAGES_PER_FILTER = 256
 MASK_EDGE = 0.07  # of the box
 
@@ -37,11 +39,8 @@ class _Averager:
         self, particles: Particles, whitened: Whitened, origins: Array, largest_box: int
     ) -> None:
         self.grid = particles.grid.with_box(min(particles.grid.box, largest_box))
-        self._reader, self._whitened, self._origins = (
-            SpectrumReader(particles, self.grid),
-            whitened,
-            origins,
-        )
+        self._reader = SpectrumReader(particles, self.grid)
+        self._rows, self._levels, self._origins = whitened.rows, whitened.levels, origins
         disc = self._disc = self._reader.disc
         self.shells = self.grid.box // 2 + 1
         self._shell_of = np.minimum(np.rint(disc.radii.ravel()).astype(int), self.shells - 1)
@@ -52,11 +51,11 @@ class _Averager:
 
     def read(self, which: Array) -> tuple[Array, Array]:
         """Images (n, box, box), and the mean of c² in each shell (n, shells)."""
-        spectra = self._reader.read(self._whitened.rows[which])
+        spectra = self._reader.read(self._rows[which])
         values = (spectra[:, :, REAL] + 1j * spectra[:, :, IMAGINARY]) * self._disc.shift_factors(
             -self._origins[which]
         )
-        values = values.reshape(len(which), -1) / self._whitened.levels[which, None]
+        values = values.reshape(len(which), -1) / self._levels[which, None]
         return self._disc.to_images(values), spectra[:, :, WEIGHT].reshape(
             len(which), -1
         ) @ self._shell_mean
@@ -109,30 +108,31 @@ def class_averages(
         plane_transforms(assignment.mirror, assignment.angle_radians),
         averager.grid.box,
     )
-    with progress("Averaging", len(order)) as advance:
 
-        def sum_part(part: Array) -> tuple[Array, Array]:
-            sums, weights = (
-                np.zeros((2 * classes, box, box), np.float32),
-                np.zeros((2 * classes, averager.shells)),
-            )
-            for which in (part[piece] for piece in pieces(len(part), IMAGES_PER_TASK)):
-                images, own_weights = averager.read(which)
-                add_turned(sums, target[which], images, np.arange(len(which)), transforms[which])
-                weights += class_sums(own_weights, target[which], 2 * classes)
-                advance(len(which))
-            return sums, weights
+    def sum_part(part: Array) -> tuple[Array, Array]:
+        sums = np.zeros((2 * classes, box, box), np.float32)
+        weights = np.zeros((2 * classes, averager.shells))
+        for which in split(part, IMAGES_PER_TASK):
+            images, own_weights = averager.read(which)
+            add_turned(sums, target[which], images, np.arange(len(which)), transforms[which])
+            weights += class_sums(own_weights, target[which], 2 * classes)
+        return sums, weights
 
-        sums, weights = np.zeros((2 * classes, box, box)), np.zeros((2 * classes, averager.shells))
-        parts = [
-            np.arange(piece.start, piece.stop) for piece in pieces(len(order), 16 * IMAGES_PER_TASK)
-        ]
-        for group in pieces(len(parts), 4 * thread_count()):
-            for own_sums, own_weights in parallel_map(sum_part, parts[group]):
-                sums, weights = sums + own_sums, weights + own_weights
+    def sum_share(share: Array, advance: Advance) -> tuple[Array, Array]:
+        totals = (np.zeros(()), np.zeros(()))
+        for batch in split(share, 4 * thread_count() * IMAGES_PER_SUM):
+            totals = _summed([totals, *parallel_map(sum_part, split(batch, IMAGES_PER_SUM))])
+            advance(len(batch))
+        return totals
+
+    sums, weights = _summed(map_shares("Averaging", sum_share, np.arange(len(order))))
     return averager.finish(
         sums.reshape(classes, 2, box, box), weights.reshape(classes, 2, -1), particles.grid
     )
+
+
+def _summed(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+    return reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), parts)
 
 
 def neighbour_averages(

@@ -7,18 +7,28 @@ Origins and steps are in fractions of the box.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import special
 
 from cryorient.arrays import Array
 from cryorient.classes.class_centres import class_offsets
-from cryorient.classes.kmeans import align_to, class_means, kmeans, log_likelihoods, spread_seeds
+from cryorient.classes.kmeans import (
+    align_to,
+    class_means,
+    kmeans,
+    log_likelihoods,
+    matching_device,
+    spread_seeds,
+)
 from cryorient.classes.neighbours import diffusion_neighbours, invariant_neighbours, neighbour_means
 from cryorient.classes.steerable_pca import Components, fourier_bessel_functions, steerable_pca
 from cryorient.classes.whitening import Whitened
-from cryorient.compute.progress import progress
-from cryorient.compute.threads import parallel_map, pieces
+from cryorient.compute.cluster import map_shares
+from cryorient.compute.devices import device_of
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import joined, parallel_map, pieces, split
 from cryorient.geometry.grids import hexagonal_lattice
 from cryorient.imaging.steerable import SteerableBasis
 
@@ -34,7 +44,7 @@ IMAGES_PER_CLASS, MOST_CLASSES = 30, 48
 NEIGHBOURS, LANDMARKS = 20, 160
 # A class is never quite an image's own view, so it is trusted a little less than fully.
 LIKENESS = 0.85
-ROWS_PER_TASK = 2048
+ROWS_PER_TASK, USUAL_SHIFTS = 2048, 100
 
 
 def centre(whitened: Whitened, seed: int = 0, most_rounds: int = NEIGHBOUR_ROUNDS) -> Array:
@@ -62,16 +72,24 @@ def centre(whitened: Whitened, seed: int = 0, most_rounds: int = NEIGHBOUR_ROUND
         templates = spread_seeds(
             components.basis.layout, means[round_ % 2 :: 2], min(LANDMARKS, len(sample) // 6)
         )
-        chosen = whitened if round_ + 1 == rounds else sample
-        origins = np.empty((len(chosen), 2))
-        with progress("Centring", len(chosen)) as advance:
-            for piece in pieces(len(chosen), TRAINING_IMAGES):
-                rough = _match(chosen.spectra[piece], components, templates, variance)[0]
-                origins[piece] = _match(
-                    chosen.spectra[piece], components, templates, variance, rough
-                )[0]
-                advance(len(rough))
+        spectra = (whitened if round_ + 1 == rounds else sample).spectra
+        work = partial(_match_twice, components, templates, variance)
+        origins = np.concatenate(list(map_shares("Centring", work, spectra)))
     return origins
+
+
+def _match_twice(
+    components: Components, templates: Array, variance: float, spectra: Array, advance: Advance
+) -> Array:
+    """Origins (n, 2), from shifts over the whole prior and then from finer ones."""
+    pairs = USUAL_SHIFTS * len(spectra) * len(templates)
+    device, origins = matching_device(components.basis.layout, templates, pairs), []
+    for own in split(spectra, TRAINING_IMAGES * device.batch_factor):
+        own = device.put(own)
+        rough = _match(own, components, templates, variance)[0]
+        origins.append(_match(own, components, templates, variance, rough)[0])
+        advance(len(own))
+    return np.concatenate(origins)
 
 
 def centre_on_mean(whitened: Whitened, functions: dict[int, Array]) -> tuple[Array, float]:
@@ -141,11 +159,11 @@ def _match(
     variance: float,
     around: Array | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Try shifts over the whole prior, or around some origins.
+    """Try shifts over the whole prior, or around some origins, on the spectra's device.
 
     Returns origins (n, 2), what the posterior adds to their mean square, and the best templates.
     """
-    sd = np.sqrt(variance)
+    sd, device, xp = np.sqrt(variance), device_of(spectra), device_of(spectra).xp
     step = min(WIDE_STEP if around is None else NEAR_STEP, 1.5 * sd)
     offsets = hexagonal_lattice(step, min(3.3 * sd, FARTHEST) if around is None else 2.01 * step)
     starts = np.zeros((len(spectra), 2)) if around is None else around
@@ -159,14 +177,16 @@ def _match(
             spectra[piece], trials.reshape(-1, 2), np.repeat(np.arange(len(trials)), len(offsets))
         )
         scores = log_likelihoods(basis.layout, images, whole).reshape(len(trials), len(offsets), -1)
-        scores -= ((trials**2).sum(axis=2) / (2 * variance))[..., None]
-        weights = np.exp(np.maximum(scores - scores.max(axis=(1, 2), keepdims=True), -40))
-        by_shift = weights.sum(axis=2) / weights.sum(axis=(1, 2))[:, None]
+        scores -= device.put((trials**2).sum(axis=2) / (2 * variance))[..., None]
+        weights = xp.exp(xp.maximum(scores - scores.max(axis=(1, 2), keepdims=True), -40))
+        by_shift, by_template = device.get((weights.sum(axis=2), weights.sum(axis=1)))
+        by_shift /= by_shift.sum(axis=1, keepdims=True)
         peak = by_shift * adjacent[by_shift.argmax(axis=1)]
         found = starts[piece] + peak @ offsets / peak.sum(axis=1, keepdims=True)
         spread = (np.einsum("ns,nsi->n", by_shift, trials**2) - (found**2).sum(axis=1)) / 2
-        return found, spread, weights.sum(axis=1).argmax(axis=1)
+        return found, spread, by_template.argmax(axis=1)
 
-    parts = parallel_map(match, pieces(len(spectra), ROWS_PER_TASK // len(offsets)))
-    found, spread, label = map(np.concatenate, zip(*parts, strict=True))
+    size = device.batch_factor * ROWS_PER_TASK // len(offsets)
+    parts = parallel_map(match, pieces(len(spectra), size))
+    found, spread, label = joined(parts)
     return found, spread, label

@@ -7,11 +7,13 @@ from scipy import sparse
 
 from cryorient.arrays import Array
 from cryorient.classes.steerable_pca import Components
+from cryorient.compute.devices import Device, choose_device, device_of
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.imaging.steerable import Layout, in_blocks
 
 ANGLES = 48
 IMAGES_PER_TASK = 512
+SECONDS_PER_PAIR = 6e-8
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,20 @@ class Assignment:
         )
 
 
+def matching_device(layout: Layout, images: Array, pairs: int) -> Device:
+    """Where to compare so many pairs of coefficients like these."""
+
+    def trial(device: Device) -> Array:
+        return device.get(log_likelihoods(layout, device.put(images[:2]), images[:4]))
+
+    return choose_device("class averaging", SECONDS_PER_PAIR * pairs, trial)
+
+
 def log_likelihoods(layout: Layout, images: Array, templates: Array) -> Array:
-    """(images, templates) −½·d_RID², up to a constant for each image."""
-    correlations = layout.best_correlations(images, in_blocks(templates), ANGLES)[
-        :, : len(templates)
-    ]
-    return correlations - (np.abs(templates) ** 2).sum(axis=1) / 2
+    """(images, templates) −½·d_RID², up to a constant for each image, on the images' device."""
+    correlations = layout.best_correlations(images, in_blocks(templates), ANGLES)
+    norms = device_of(images).put((np.abs(templates) ** 2).sum(axis=1))
+    return correlations[:, : len(templates)] - norms / 2
 
 
 def align_to(layout: Layout, images: Array, templates: Array, label: Array) -> Assignment:

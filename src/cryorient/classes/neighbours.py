@@ -6,15 +6,15 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.classes.bispectrum import bispectrum_candidates
+from cryorient.classes.kmeans import ANGLES, matching_device
 from cryorient.classes.steerable_pca import Components
 from cryorient.compute.progress import progress
-from cryorient.compute.threads import parallel_map, pieces
+from cryorient.compute.threads import joined, parallel_map, pieces, split
 from cryorient.diffusion import Graph, VectorDiffusionMap
 from cryorient.diffusion.vector import plane_transforms
 from cryorient.imaging.steerable import Layout, in_blocks
 
 ALL_PAIRS_UP_TO = 20_000
-ANGLES = 48
 IMAGES_PER_TASK = 96
 FREQUENCIES, EIGENVECTORS, DIFFUSION_TIME = 4, 56, 2
 TOLERANCE = 0.03
@@ -67,12 +67,7 @@ def rank(layout: Layout, images: Array, candidates: Array, k: int) -> Neighbours
         order = np.argsort(-correlation, axis=1)[:, :k]
         return tuple(np.take_along_axis(values, order, axis=1) for values in (index, mirror, angle))
 
-    return Neighbours(
-        *map(
-            np.concatenate,
-            zip(*parallel_map(best, pieces(len(images), 4 * IMAGES_PER_TASK)), strict=True),
-        )
-    )
+    return Neighbours(*joined(parallel_map(best, pieces(len(images), 4 * IMAGES_PER_TASK))))
 
 
 def invariant_neighbours(
@@ -95,16 +90,17 @@ def invariant_neighbours(
             found = rank(layout, weighted, np.hstack([found.index, second]), k)
         return found
     blocks, count = in_blocks(weighted), min(k + k // 2 + 1, len(images))
+    device = matching_device(layout, weighted, len(images) ** 2)
     with progress("Comparing", len(images)) as advance:
 
-        def nearest(rows: slice) -> Array:
-            correlations = layout.best_correlations(weighted[rows], blocks, ANGLES)[
-                :, : len(images)
-            ]
-            advance(len(correlations))
-            return np.argpartition(correlations, -count, axis=1)[:, -count:].copy()
+        def nearest(own: Array) -> Array:
+            correlations = layout.best_correlations(device.put(own), blocks, ANGLES)
+            order = device.xp.argpartition(correlations[:, : len(images)], -count, axis=1)
+            advance(len(own))
+            return device.get(order[:, -count:].copy())
 
-        candidates = np.concatenate(parallel_map(nearest, pieces(len(images), IMAGES_PER_TASK)))
+        tasks = split(weighted, IMAGES_PER_TASK * device.batch_factor)
+        candidates = np.concatenate(parallel_map(nearest, tasks))
     return rank(layout, weighted, candidates, k)
 
 
@@ -125,7 +121,7 @@ def diffusion_neighbours(graph: Neighbours, k: int, seed: int = 0) -> tuple[Neig
         lambda rows: layout.align(steerable[rows], steerable, index[rows]),
         pieces(len(index), 4 * IMAGES_PER_TASK),
     )
-    _, mirror, angle = map(np.concatenate, zip(*parts, strict=True))
+    _, mirror, angle = joined(parts)
     return Neighbours(index, mirror, angle), vdm.eigenvalues_
 
 

@@ -6,9 +6,10 @@ import numpy as np
 from scipy import fft
 
 from cryorient.arrays import Array
+from cryorient.compute.cluster import map_shares
 from cryorient.compute.memory import require_memory
-from cryorient.compute.progress import progress
-from cryorient.compute.threads import parallel_map, pieces
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import joined, parallel_map, pieces, split
 from cryorient.imaging import distance_from_centre, soft_edge
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.particles import Particles
@@ -42,7 +43,7 @@ class Whitened:
 
 def whiten(particles: Particles) -> Whitened:
     reader = SpectrumReader(particles, radius=BAND)
-    disc, order = reader.disc, particles.storage_order
+    disc = reader.disc
     require_memory(
         BYTES_PER_IMAGE * len(particles),
         f"{particles.path}: classification",
@@ -52,24 +53,30 @@ def whiten(particles: Particles) -> Whitened:
     premultiplied = np.array([group.premultiplied for group in groups])[group_index]
     noise, power = background_spectrum(particles)
     to_noise, to_power = (1 / disc.spread_shells(profile) for profile in (noise, power))
-    spectra = np.empty((len(particles), len(disc), 2, disc.counted.shape[1]), np.float32)
-    levels = np.empty(len(particles), np.float32)
-    with progress("Reading", len(particles)) as advance:
+    place_in_storage = np.argsort(particles.storage_order)
 
-        def read(piece: slice) -> None:
-            raw = reader.read(order[piece])
+    def read_share(rows: Array, advance: Advance) -> tuple[Array, Array, Array]:
+        spectra = np.empty((len(rows), len(disc), 2, disc.counted.shape[1]), np.float32)
+        levels = np.empty(len(rows), np.float32)
+
+        def read(own: Array) -> None:
+            raw = reader.read(rows[own])
             # Dividing c·F by |c| flips the phases. A premultiplied image has them right as it is.
             flipped = raw[:, :, [REAL, IMAGINARY]]
             divisor = np.sqrt(np.maximum(raw[:, :, WEIGHT, None], 1e-12))
-            divisor[premultiplied[order[piece]]] = 1
+            divisor[premultiplied[rows[own]]] = 1
             flipped /= divisor
             level = np.einsum("ntpl,ntpl,tl->n", flipped, flipped, to_power) / disc.counted.sum()
-            levels[order[piece]] = np.sqrt(np.maximum(level, 1e-30))
-            flipped /= levels[order[piece], None, None, None]
-            spectra[order[piece]] = flipped * np.sqrt(to_noise)[:, None]
+            levels[own] = np.sqrt(np.maximum(level, 1e-30))
+            flipped /= levels[own, None, None, None]
+            spectra[own] = flipped * np.sqrt(to_noise)[:, None]
             advance(len(raw))
 
-        parallel_map(read, pieces(len(particles), IMAGES_PER_TASK))
+        parallel_map(read, split(np.argsort(place_in_storage[rows]), IMAGES_PER_TASK))
+        return spectra, levels, reader.unusable[rows]
+
+    shares = map_shares("Reading", read_share, np.arange(len(particles)))
+    spectra, levels, reader.unusable = joined(shares)
     reader.report_unusable("left out")
     rows = np.flatnonzero(~reader.unusable)
     return Whitened(

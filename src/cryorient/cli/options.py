@@ -37,7 +37,10 @@ Symmetry = Annotated[
 Method = Annotated[Literal["likelihood", "image2sphere"], Option(help="The estimator.")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"] | None,
-    Option(help="By default CUDA, if there is a GPU.", rich_help_panel=_NETWORKS),
+    Option(help="auto, the default, takes a GPU where there is one and it would be faster."),
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Spread the work over a Dask scheduler's workers.")
 ]
 Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"] | None,
@@ -110,7 +113,6 @@ def _network_options(
     epochs: Annotated[int | None, for_networks(help="The most to train for.")] = None,
     batch_size: Annotated[int | None, for_networks(help="On each device.")] = None,
     learning_rate: Annotated[float | None, for_networks(help="At its highest.")] = None,
-    device: Device = None,
     precision: Precision = None,
     workers: Annotated[int | None, for_networks(help="Processes that read images.")] = None,
 ) -> None:

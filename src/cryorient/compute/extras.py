@@ -9,9 +9,9 @@ class MissingExtraError(InputError, ImportError):
     """A job needs a package that is not installed."""
 
 
-def require_neural_extra(*modules: str) -> None:
-    """Check for these modules of the `neural` extra, without importing them."""
+def require_extra(extra: str, *modules: str) -> None:
+    """Check for these modules of an extra, without importing them."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise MissingExtraError(
-            f"this needs {', '.join(missing)}: in a clone of cryorient, run pip install '.[neural]'"
+            f"this needs {', '.join(missing)}: in cryorient's folder, run pip install '.[{extra}]'"
         )

@@ -4,13 +4,19 @@ Numba does not vectorise loops that gather, scatter or keep many sums. With `Lan
 states the arithmetic of one sample, and LLVM maps it onto whatever vector unit the machine has.
 `+ - * /` work between lanes and with plain numbers. Arrays must be C-contiguous float32, and no
 index is checked. These functions exist only inside compiled code.
+
+A kernel whose first parameter counts its `tasks` runs on a GPU too, through `Device.run`. Such a
+kernel makes no arrays but `private` ones, and its `load` and `store` index every axis but the last.
 """
 
+import logging
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
@@ -20,12 +26,47 @@ WIDTH = 16
 Lanes: TypeAlias = Any
 
 _OPTIONS = {"nogil": True, "fastmath": True, "error_model": "numpy"}
-kernel = numba.njit(cache=True, **_OPTIONS)
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, WIDTH)
 _FAST = ("fast",)
+
+# Makes a small array of constant shape, for plain numbers that a task changes.
+private = np.empty
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    return cached(numba.njit, function, **_OPTIONS)
+
+
+def cached(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
+    """Numba keeps its builds beside the source, or if that is read-only, in the user's cache."""
+    try:
+        return jit(cache=True, **options)(function)
+    except RuntimeError:
+        _note_no_cache()
+        return jit(**options)(function)
+
+
+@cache
+def _note_no_cache() -> None:
+    logging.getLogger(__name__).warning(
+        "kernels are compiled on every run, since neither the installation nor the home folder "
+        "can be written; set NUMBA_CACHE_DIR to a folder that can"
+    )
+
+
+@inline
+def tasks(count: int) -> range:
+    """Independent pieces of work. Plain numbers that one writes must not depend on their past."""
+    return range(count)
+
+
+@inline
+def scalar_tasks(count: int) -> range:
+    """Independent pieces of work that use no lanes."""
+    return range(count)
 
 
 class _LanesType(types.Type):
@@ -99,6 +140,11 @@ _define_operator("fmul", operator.mul, operator.imul)
 _define_operator("fdiv", operator.truediv)
 
 
+@overload(operator.neg, jit_options={"forceinline": True})
+def _negative(a):  # type: ignore[no-untyped-def]
+    return (lambda a: 0 - a) if a == _LANES else None
+
+
 @intrinsic
 def spread(_: Any, number: Any) -> Any:
     """One number in every lane."""
@@ -141,6 +187,17 @@ def largest(_: Any, a: Any) -> Any:
         )
 
     return _on_lanes(emit, a, result=types.float32)
+
+
+@intrinsic
+def low_half(_: Any, a: Any) -> Any:
+    """The number whose upper 16 bits are the lower 16 of this one."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        bits = builder.bitcast(vector, ir.VectorType(_INT32, WIDTH))
+        return builder.bitcast(builder.shl(bits, _repeat(builder, _INT32(16))), _VECTOR)
+
+    return _on_lanes(emit, a)
 
 
 def _is_plain(array: Any) -> bool:
@@ -233,14 +290,19 @@ def gather(_: Any, grid: Any, cell: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def scatter_add(_: Any, grid: Any, cell: Any, run: Any, offsets: Any, weights: Any) -> Any:
-    """For each lane and each i, add `weights[i] * run` at `offsets[i]` values after `grid[cell]`.
+def scatter_add(_: Any, grid: Any, cell: Any, run: Any, weights: Any) -> Any:
+    """For each lane, add to the 2×2×2 voxels that start at `grid[cell]`.
 
-    `run` is a tuple of lanes, one for each of the consecutive values that are changed.
+    `run` is a tuple of lanes: the values of two voxels along x. The four `weights` scale it for
+    each row, with y changing faster than z.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        columns, starts, scales = (cgutils.unpack_tuple(builder, value) for value in values[2:])
+        columns, scales = (cgutils.unpack_tuple(builder, value) for value in values[2:])
+        array = context.make_array(signature.args[0])(context, builder, values[0])
+        strides = cgutils.unpack_tuple(builder, array.strides)[:2]
+        next_z, next_y = (builder.lshr(stride, _INT64(2)) for stride in strides)
+        starts = (_INT64(0), next_y, next_z, builder.add(next_y, next_z))
         joined, length = _join(builder, columns), len(columns)
         for lane, pointer in enumerate(_cell_pointers(context, builder, signature, values)):
             own = _pick(builder, joined, range(lane, length * WIDTH, WIDTH))
@@ -250,7 +312,15 @@ def scatter_add(_: Any, grid: Any, cell: Any, run: Any, offsets: Any, weights: A
                 summed = builder.fadd(builder.load(target, align=4), term, "", _FAST)
                 builder.store(summed, target, align=4)
 
-    return (types.void(grid, cell, run, offsets, weights), generate) if _is_plain(grid) else None
+    return (types.void(grid, cell, run, weights), generate) if _is_plain(grid) else None
+
+
+@inline
+def keep_best(best: Any, labels: Any, index: Any, score: Lanes, label: Lanes) -> None:
+    """Where a score beats `best[index]`, store it there, and its label in `labels`."""
+    old = load(best, index)
+    store(labels, index, if_greater(score, old, label, load(labels, index)))
+    store(best, index, if_greater(score, old, score, old))
 
 
 @inline

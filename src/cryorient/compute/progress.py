@@ -9,11 +9,13 @@ from contextlib import contextmanager
 
 SECONDS_BETWEEN_LINES = 5.0
 
+Advance = Callable[[int], None]
+
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int) -> Iterator[Advance]:
     """Yield a thread-safe function that takes the number of particles just finished."""
     if not sys.stderr.isatty():
         yield _log_lines(description, total)
@@ -26,7 +28,7 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda count: bar.advance(task, count)
 
 
-def _log_lines(description: str, total: int) -> Callable[[int], None]:
+def _log_lines(description: str, total: int) -> Advance:
     lock, done, last_line = threading.Lock(), 0, time.monotonic()
     log.info("%s: %d particles", description, total)
 

@@ -1,15 +1,18 @@
 """One way to use several cores: map a function that releases the GIL over pieces of work."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from cryorient.arrays import Array
 from cryorient.errors import InputError
 
 Item = TypeVar("Item")
@@ -41,17 +44,46 @@ def use_threads(threads: int | None) -> Iterator[None]:
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`[function(item) for item in items]` on a pool of threads, each with one BLAS thread.
 
-    A map inside another stays on its own thread.
+    A map inside another gets that item's share of the threads.
     """
     items = list(items)
     with _blas().limit(limits=1):
         if thread_count() == 1 or len(items) < 2:
             return list(map(function, items))
-        with ThreadPoolExecutor(thread_count(), initializer=_requested.set, initargs=(1,)) as pool:
-            return list(pool.map(function, items))
+        context = copy_context()
+        context.run(_requested.set, max(thread_count() // len(items), 1))
+        with ThreadPoolExecutor(thread_count()) as pool:
+            return list(pool.map(lambda item: context.copy().run(function, item), items))
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Iterator[Result]:
+    """`map`, with threads that work on so many of the next items while each result is used."""
+    if not ahead:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(min(ahead, thread_count())) as pool:
+        coming: deque[Future[Result]] = deque()
+        for item in items:
+            coming.append(pool.submit(copy_context().run, function, item))
+            if len(coming) > ahead:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)
 
 
 def pieces(length: int, size: int) -> list[slice]:
     """Slices of at most `size` that cover `range(length)`."""
     size = max(size, 1)
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def split(array: Array, size: int) -> list[Array]:
+    """Views of at most `size` rows that cover an array."""
+    return [array[piece] for piece in pieces(len(array), size)]
+
+
+def joined(parts: Iterable[Sequence[Array]]) -> Sequence[Array]:
+    """From several arrays for each piece of work, those arrays for all of it."""
+    first, *rest = parts
+    return [np.concatenate(column) for column in zip(first, *rest, strict=True)] if rest else first

@@ -7,7 +7,7 @@ orders m ≥ 0 suffice: the even ones come from Re F and the odd ones from Im F.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,11 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import CPU, Device, device_of
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.threads import pieces
-from cryorient.imaging.steerable_kernels import align_pairs, best_over_angles, shift_spectra
+from cryorient.imaging.steerable_kernels import (
+    Series,
+    align_pairs,
+    best_over_angles,
+    score_cells,
+    shift_spectra,
+)
 
-ROWS_PER_PRODUCT = 256
+ROWS_PER_PRODUCT = 128  # at least
 
 
 class Alignment(NamedTuple):
@@ -28,6 +35,22 @@ class Alignment(NamedTuple):
     correlation: Array
     mirror: Array
     angle_radians: Array
+
+
+class Cells(NamedTuple):
+    """The scores of some images.
+
+    Attributes:
+        scores: (images, blocks, 2, angles, 16) at the best shift, for template 16·block + lane, or
+            on side 1 its mirror image.
+        rows: alike, the row of that shift.
+        by_shift: (these images' rows, blocks) the best score.
+    """
+
+    images: slice
+    scores: Array
+    rows: Array
+    by_shift: Array
 
 
 @dataclass(frozen=True)
@@ -61,11 +84,6 @@ class Layout:
     def even_orders(self) -> int:
         return int(np.count_nonzero(self.orders % 2 == 0))
 
-    def quarter_waves(self, angles: int) -> Array:
-        """The kernels' table for angles at the centres of equal cells. 8 divides `angles`."""
-        phases = np.outer((np.arange(angles // 4) + 0.5) * 2 * np.pi / angles, self.orders)
-        return np.stack([np.cos(phases), np.sin(phases)], axis=2).astype(np.float32)
-
     def turned(self, coefficients: Array, mirror: Array, angle_radians: Array) -> Array:
         """Mirror where asked, then turn. Both have the shape of the coefficients' leading axes."""
         phases = (angle_radians[..., None] * self.orders).astype(np.float32)
@@ -84,11 +102,61 @@ class Layout:
         return Alignment(found[0], found[1] > 0, found[2])
 
     def best_correlations(self, images: Array, blocks: Array, angles: int) -> Array:
-        """(images, 16·blocks) with templates from `in_blocks`, at the best angle and mirror."""
-        best = best_over_angles(
-            as_pairs(images), blocks, self.starts, self.even_orders, self.quarter_waves(angles)
-        )
-        return np.maximum(best[:, :, 0], best[:, :, 1]).reshape(len(images), -1)
+        """(images, 16·blocks) with templates from `in_blocks`, at the best angle and mirror.
+
+        It runs where the images are, and the result stays there.
+        """
+        device = device_of(images)
+        best = device.xp.empty((len(images), len(blocks), WIDTH), np.float32)
+        series, shape = self._series(device, blocks, angles), (len(self.orders), 4, WIDTH)
+        size = device.piece_bytes // (4 * math.prod(shape) * len(blocks))
+        for piece in pieces(len(images), len(images) if device is CPU else size):
+            count = len(best[piece]) * len(blocks)
+            arguments = (device.workspace(count, shape), as_pairs(images[piece]), best[piece])
+            device.run(best_over_angles, count, series, *arguments)
+        return best.reshape(len(images), -1)
+
+    def score_cells(
+        self,
+        shifted: Array,
+        log_priors: Array,
+        counts: Array,
+        offsets: Array,
+        blocks: Array,
+        angles: int,
+    ) -> Iterator[Cells]:
+        """Correlate images with templates at every angle and mirror, a few images at a time.
+
+        It runs where the images are. Each result is overwritten by the next.
+
+        Args:
+            shifted: (rows, coefficients) each image at each of its trial shifts.
+            log_priors: (rows,) added to the correlations.
+            counts: (images,) how many rows each has.
+            offsets: (images, blocks, 2, 16) added too.
+        """
+        device, firsts = device_of(shifted), np.concatenate([[0], np.cumsum(counts)])
+        cells, terms = (2, angles, WIDTH), (len(self.orders), 4, WIDTH)
+        size = device.piece_bytes // (8 * len(blocks) * math.prod(cells))
+        most = len(blocks) * min(max(size, 1), len(counts))
+        outputs = device.xp.empty((2, most, *cells), np.float32)
+        by_shift = device.xp.empty((len(shifted), len(blocks)), np.float32)
+        log_priors, on_device = device.put((np.ascontiguousarray(log_priors, np.float32), firsts))
+        series, workspace = self._series(device, blocks, angles), device.workspace(most, terms)
+        inputs = (series, workspace, as_pairs(shifted), log_priors)
+        for piece in pieces(len(counts), size):
+            count = len(blocks) * (piece.stop - piece.start)
+            own = (on_device[piece.start :], offsets[piece], outputs[0], outputs[1], by_shift)
+            device.run(score_cells, count, *inputs, *own)
+            scores, rows = (outputs[i, :count].reshape(-1, len(blocks), *cells) for i in (0, 1))
+            yield Cells(piece, scores, rows, by_shift[firsts[piece.start] : firsts[piece.stop]])
+
+    def _series(self, device: Device, blocks: Array, angles: int) -> Series:
+        """For angles at the centres of equal cells. 8 divides `angles`."""
+        phases = np.outer((np.arange(angles // 4) + 0.5) * 2 * np.pi / angles, self.orders)
+        waves = np.stack([np.cos(phases), np.sin(phases)], axis=2).astype(np.float32)
+        starts = device.keep(self.starts)
+        return Series(device.keep(blocks), starts, self.even_orders, device.put(waves))
 
 
 @dataclass(frozen=True)
@@ -118,14 +186,23 @@ class SteerableBasis:
         )
 
     def expand(self, spectra: Array, shifts: Array, images: Array | None = None) -> Array:
-        """Coefficients of `spectra[images]`, moved by shifts (rows, 2) in fractions of the box."""
-        images = np.arange(len(spectra)) if images is None else images
-        shifts, split = np.ascontiguousarray(shifts[:, :2], np.float32), self.even.shape[1]
-        pairs = np.empty((len(images), 2 * len(self.layout)), np.float32)
-        for rows in pieces(len(images), ROWS_PER_PRODUCT):
-            real, imaginary = shift_spectra(spectra, self.frequencies, images[rows], shifts[rows])
-            np.matmul(real, self.even, out=pairs[rows, :split])
-            np.matmul(imaginary, self.odd, out=pairs[rows, split:])
+        """Coefficients of `spectra[images]`, moved by shifts (rows, 2) in fractions of the box.
+
+        They are on the device that holds the spectra.
+        """
+        device, split = device_of(spectra), self.even.shape[1]
+        images = device.put(np.arange(len(spectra)) if images is None else images)
+        shifts = device.put(np.ascontiguousarray(shifts[:, :2], np.float32))
+        frequencies, even, odd = map(device.keep, (self.frequencies, self.even, self.odd))
+        pairs = device.xp.empty((len(images), 2 * len(self.layout)), np.float32)
+        for rows in pieces(len(images), device.piece_bytes // (8 * len(even)) + ROWS_PER_PRODUCT):
+            count = rows.stop - rows.start
+            moved = device.xp.empty((2, count, len(frequencies), WIDTH), np.float32)
+            device.run(
+                shift_spectra, count, spectra, frequencies, images[rows], shifts[rows], moved
+            )
+            pairs[rows, :split] = moved[0].reshape(count, -1) @ even
+            pairs[rows, split:] = moved[1].reshape(count, -1) @ odd
         return pairs.view(np.complex64)
 
     def synthesise(self, coefficients: Array) -> Array:
@@ -142,7 +219,8 @@ class SteerableBasis:
 
 def as_pairs(coefficients: Array) -> Array:
     """Complex (..., n) as float32 (..., n, 2)."""
-    return np.ascontiguousarray(coefficients, np.complex64)[..., None].view(np.float32)
+    plain = coefficients.astype(np.complex64, order="C", copy=False)
+    return plain.view(np.float32).reshape(*plain.shape, 2)
 
 
 def in_blocks(templates: Array) -> Array:

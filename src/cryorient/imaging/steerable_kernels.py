@@ -6,6 +6,7 @@ Templates lie across the lanes, in blocks (blocks, coefficients, 2, 16). Against
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,14 @@ from cryorient.compute.lanes import (
     Lanes,
     if_greater,
     inline,
+    keep_best,
     kernel,
     largest,
     load,
     rotate_phase,
     spread,
     store,
+    tasks,
 )
 from cryorient.imaging.disc import IMAGINARY, REAL
 
@@ -29,11 +32,22 @@ LOWEST = np.float32(-1e30)
 Quad = tuple[Lanes, Lanes, Lanes, Lanes]
 
 
+class Series(NamedTuple):
+    """Templates, and how to sum their Fourier series over the in-plane angle."""
+
+    templates: Array
+    starts: Array
+    even_orders: int
+    waves: Array
+
+
 @kernel
-def shift_spectra(spectra: Array, frequencies: Array, images: Array, shifts: Array) -> Array:
-    """Spectrum `images[row]` moved by `shifts[row]`: (real or imaginary, rows, samples)."""
-    out = np.empty((2, len(images), len(frequencies) * WIDTH), np.float32)
-    for row, image in enumerate(images):
+def shift_spectra(
+    count: int, spectra: Array, frequencies: Array, images: Array, shifts: Array, out: Array
+) -> None:
+    """Move `spectra[images[row]]` by `shifts[row]`, into `out[real or imaginary, row]`."""
+    for row in tasks(count):
+        image = images[row]
         for tile in range(len(frequencies)):
             kx, ky = load(frequencies, (tile, 0)), load(frequencies, (tile, 1))
             real, imaginary = rotate_phase(
@@ -41,9 +55,8 @@ def shift_spectra(spectra: Array, frequencies: Array, images: Array, shifts: Arr
                 load(spectra, (image, tile, IMAGINARY)),
                 kx * -shifts[row, 0] - ky * shifts[row, 1],
             )
-            store(out, (0, row, tile * WIDTH), real)
-            store(out, (1, row, tile * WIDTH), imaginary)
-    return out
+            store(out, (0, row, tile), real)
+            store(out, (1, row, tile), imaginary)
 
 
 @inline
@@ -98,7 +111,7 @@ def _series(terms: Array, waves: Array, psi: int, first: int, last: int) -> tupl
 def _record(
     best: Array,
     numbers: Array,
-    block: int,
+    task: int,
     side: int,
     psi: int,
     sums: Quad,
@@ -118,78 +131,67 @@ def _record(
         even_back + odd_back,
     )
     for i in range(4):
-        cell = (block, side, angles[i])
-        old = load(best, cell)
-        store(numbers, cell, if_greater(scores[i], old, number, load(numbers, cell)))
-        store(best, cell, _maximum(scores[i], old))
+        keep_best(best, numbers, (task, side, angles[i]), scores[i], number)
     return _maximum(_maximum(scores[0], scores[1]), _maximum(scores[2], scores[3]))
 
 
 @kernel
 def score_cells(
-    image: Array,
+    count: int,
+    series: Series,
+    workspace: Array,
+    shifted: Array,
+    log_priors: Array,
+    firsts: Array,
     offsets: Array,
-    shifts: Array,
-    templates: Array,
-    starts: Array,
-    even_orders: int,
-    waves: Array,
-) -> tuple[Array, Array, Array]:
-    """Each cell's best score over the shifts, that shift's number, and each shift's best."""
+    best: Array,
+    numbers: Array,
+    by_shift: Array,
+) -> None:
+    """One task for each image and block. `Layout.score_cells` describes the arrays."""
+    templates, starts, even_orders, waves = series
     quarter, orders = waves.shape[:2]
-    best = np.full((len(templates), 2, 4 * quarter, WIDTH), LOWEST)
-    numbers = np.zeros_like(best)
-    by_shift = np.full((len(shifts), WIDTH), LOWEST)
-    terms = np.empty((orders, 4, WIDTH), np.float32)
-    for block in range(len(templates)):
-        for shift in range(np.uint64(len(shifts))):
-            _fill_terms(terms, image, shift, templates, block, starts)
-            direct = load(offsets, (block, 0)) + shifts[shift, 2]
-            opposite = load(offsets, (block, 1)) + shifts[shift, 2]
-            top, number = load(by_shift, (shift,)), spread(shift)
+    for task in tasks(count):
+        image, block = divmod(task, len(templates))
+        terms = workspace[task % len(workspace)]
+        for side in range(2):
+            for psi in range(4 * quarter):
+                store(best, (task, side, psi), spread(LOWEST))
+                store(numbers, (task, side, psi), spread(firsts[image]))
+        for row in range(np.uint64(firsts[image]), np.uint64(firsts[image + 1])):
+            _fill_terms(terms, shifted, row, templates, block, starts)
+            direct = load(offsets, (image, block, 0)) + log_priors[row]
+            opposite = load(offsets, (image, block, 1)) + log_priors[row]
+            top, number = spread(LOWEST), spread(row)
             for psi in range(0, quarter, 2):
                 a, b = _series(terms, waves, psi, 0, even_orders)
                 c, d = _series(terms, waves, psi, even_orders, orders)
-                top = _maximum(
-                    top, _record(best, numbers, block, 0, psi, a[:2] + c[:2], direct, number)
-                )
-                top = _maximum(
-                    top, _record(best, numbers, block, 1, psi, a[2:] + c[2:], opposite, number)
-                )
-                top = _maximum(
-                    top, _record(best, numbers, block, 0, psi + 1, b[:2] + d[:2], direct, number)
-                )
-                top = _maximum(
-                    top, _record(best, numbers, block, 1, psi + 1, b[2:] + d[2:], opposite, number)
-                )
-            store(by_shift, (shift,), top)
-    return best, numbers, by_shift
+                p = _record(best, numbers, task, 0, psi, a[:2] + c[:2], direct, number)
+                q = _record(best, numbers, task, 1, psi, a[2:] + c[2:], opposite, number)
+                r = _record(best, numbers, task, 0, psi + 1, b[:2] + d[:2], direct, number)
+                s = _record(best, numbers, task, 1, psi + 1, b[2:] + d[2:], opposite, number)
+                top = _maximum(top, _maximum(_maximum(p, q), _maximum(r, s)))
+            by_shift[row, block] = largest(top)
 
 
 @kernel
 def best_over_angles(
-    images: Array, templates: Array, starts: Array, even_orders: int, waves: Array
-) -> Array:
-    """(images, blocks, 2, 16) the best correlation of each image with each template and mirror."""
+    count: int, series: Series, workspace: Array, images: Array, best: Array
+) -> None:
+    """Fill `best` (images, blocks, 16) with correlations at the best angle and mirror."""
+    templates, starts, even_orders, waves = series
     quarter, orders = waves.shape[:2]
-    best = np.empty((len(images), len(templates), 2, WIDTH), np.float32)
-    terms = np.empty((orders, 4, WIDTH), np.float32)
-    for block in range(len(templates)):
-        for image in range(np.uint64(len(images))):
-            _fill_terms(terms, images, image, templates, block, starts)
-            direct = opposite = spread(LOWEST)
-            for psi in range(0, quarter, 2):
-                a, b = _series(terms, waves, psi, 0, even_orders)
-                c, d = _series(terms, waves, psi, even_orders, orders)
-                direct = _maximum(
-                    direct, _maximum(_best_of_four(a[:2] + c[:2]), _best_of_four(b[:2] + d[:2]))
-                )
-                opposite = _maximum(
-                    opposite, _maximum(_best_of_four(a[2:] + c[2:]), _best_of_four(b[2:] + d[2:]))
-                )
-            store(best, (image, block, 0), direct)
-            store(best, (image, block, 1), opposite)
-    return best
+    for task in tasks(count):
+        block, image = divmod(task, len(images))
+        terms, top = workspace[task % len(workspace)], spread(LOWEST)
+        _fill_terms(terms, images, np.uint64(image), templates, block, starts)
+        for psi in range(0, quarter, 2):
+            a, b = _series(terms, waves, psi, 0, even_orders)
+            c, d = _series(terms, waves, psi, even_orders, orders)
+            direct = _maximum(_best_of_four(a[:2] + c[:2]), _best_of_four(b[:2] + d[:2]))
+            mirrored = _maximum(_best_of_four(a[2:] + c[2:]), _best_of_four(b[2:] + d[2:]))
+            top = _maximum(top, _maximum(direct, mirrored))
+        store(best, (image, block), top)
 
 
 @inline
@@ -197,8 +199,8 @@ def _best_of_four(sums: Quad) -> Lanes:
     even_cos, even_sin, odd_cos, odd_sin = sums
     forward, back = odd_cos - odd_sin, odd_cos + odd_sin
     return _maximum(
-        even_cos - even_sin + _maximum(forward, 0 - forward),
-        even_cos + even_sin + _maximum(back, 0 - back),
+        even_cos - even_sin + _maximum(forward, -forward),
+        even_cos + even_sin + _maximum(back, -back),
     )
 
 

@@ -15,6 +15,7 @@ from cryorient.compute.lanes import (
     inline,
     kernel,
     load,
+    low_half,
     spread,
     store,
 )
@@ -38,15 +39,25 @@ def padded_transform(density: Map, radius: float = math.inf) -> Array:
     """
     box = density.grid.box
     size, reach = PADDING * box, math.ceil(PADDING * min(radius, box / 2)) + 3
+    row_length = (reach + 3) | 1  # rows of an even length would crowd into few sets of the cache
     positions = np.arange(box) - box // 2
     falloff = interpolation_falloff(positions, box).astype(np.float32)
     values = density.density / (falloff[:, None, None] * falloff[:, None] * falloff)
     for axis in (2, 1, 0):
-        kept = np.arange(0 if axis == 2 else -reach, reach + 1)
+        kept = np.arange(-reach, reach + 1) if axis < 2 else np.arange(row_length)
         centring = np.exp(2j * np.pi * kept * (box // 2) / size).astype(np.complex64)
         values = fft.fft(values, size, axis, workers=thread_count()).take(kept % size, axis)
         values *= centring.reshape(-1, *[1] * (2 - axis))
     return np.ascontiguousarray(values)[..., None].view(np.float32)
+
+
+def compact(transform: Array) -> Array:
+    """A padded transform in half the memory, good to 0.4%. A search waits mostly for that memory.
+
+    Each voxel is one float32: the upper 16 bits of its real part, then those of its imaginary part.
+    """
+    bits = transform.view(np.uint32)
+    return (bits[..., :1] & 0xFFFF0000 | (bits[..., 1:] + 0x8000) >> 16).view(np.float32)
 
 
 def slices(transform: Array, planes: Array, frequencies: Array) -> Array:
@@ -101,19 +112,35 @@ def interpolate(transform: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Complex
     """The transform at frequencies in cycles a box, and its derivatives along x, y and z."""
     reach = len(transform) // 2
     sign = if_greater(0, x, -1, 1)  # the other half of the transform is its complex conjugate
-    scale, limit = sign * PADDING, reach - 1
+    padding, limit = spread(PADDING), reach - 1
+    scale = sign * padding
     x, y, z = _clamped(x * scale, limit), _clamped(y * scale, limit), _clamped(z * scale, limit)
     cell = (floor(z) + reach, floor(y) + reach, floor(x))
     fx, fy, fz = x - floor(x), y - floor(y), z - floor(z)
-    next_y = 2 * transform.shape[2]
-    next_z = transform.shape[1] * next_y
-    p, q = gather(transform, cell, 0), gather(transform, cell, next_y)
-    r, s = gather(transform, cell, next_z), gather(transform, cell, next_y + next_z)
-    real = _trilinear((p[0], p[2], q[0], q[2], r[0], r[2], s[0], s[2]), fx, fy, fz)
-    imaginary = _trilinear((p[1], p[3], q[1], q[3], r[1], r[3], s[1], s[3]), fx, fy, fz)
+    corners = _corners(transform, cell)
+    real, imaginary = _trilinear(corners[0], fx, fy, fz), _trilinear(corners[1], fx, fy, fz)
     return (
         (real[0], imaginary[0] * sign),
-        (real[1] * scale, imaginary[1] * PADDING),
-        (real[2] * scale, imaginary[2] * PADDING),
-        (real[3] * scale, imaginary[3] * PADDING),
+        (real[1] * scale, imaginary[1] * padding),
+        (real[2] * scale, imaginary[2] * padding),
+        (real[3] * scale, imaginary[3] * padding),
     )
+
+
+@inline
+def _corners(transform: Array, cell: tuple[Lanes, ...]) -> tuple[tuple[Lanes, ...], ...]:
+    """The real and the imaginary parts of a cell's eight corners."""
+    next_y = transform.shape[2] * transform.shape[3]
+    next_z = transform.shape[1] * next_y
+    if transform.shape[3] == 1:  # it is compact
+        a, b = gather(transform, cell, 0)[:2]
+        c, d = gather(transform, cell, next_y)[:2]
+        e, f = gather(transform, cell, next_z)[:2]
+        g, h = gather(transform, cell, next_y + next_z)[:2]
+        near = (low_half(a), low_half(b), low_half(c), low_half(d))
+        far = (low_half(e), low_half(f), low_half(g), low_half(h))
+        return (a, b, c, d, e, f, g, h), near + far
+    p, q = gather(transform, cell, 0), gather(transform, cell, next_y)
+    r, s = gather(transform, cell, next_z), gather(transform, cell, next_y + next_z)
+    real = (p[0], p[2], q[0], q[2], r[0], r[2], s[0], s[2])
+    return real, (p[1], p[3], q[1], q[3], r[1], r[3], s[1], s[3])

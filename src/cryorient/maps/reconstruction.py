@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.cluster import has_cluster, map_shares
+from cryorient.compute.devices import CPU, Device, choose_device
+from cryorient.compute.lanes import WIDTH
 from cryorient.compute.memory import require_memory
-from cryorient.compute.progress import progress
-from cryorient.compute.threads import parallel_map, pieces
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import parallel_map, split
 from cryorient.errors import InputError
-from cryorient.geometry import PointGroup, Poses
+from cryorient.geometry import PointGroup, Poses, rotations_from_euler
+from cryorient.imaging import Grid
+from cryorient.imaging.disc import FourierDisc
 from cryorient.maps.backprojection import FourierSums
 from cryorient.maps.fsc import THRESHOLDS, MapComparison, compare_maps
 from cryorient.maps.inversion import inversion_bytes, invert
@@ -25,6 +31,7 @@ from cryorient.particles.spectra import SpectrumReader
 BATCH_BYTES_PER_GRID_BYTE = 0.3
 SMALLEST_BATCH_BYTES = 64e6
 PIXELS_PER_TASK = 1 << 20
+INSERTION_SECONDS_PER_PIXEL = 4e-9
 # Bias leaks a little past the edge of the band that was aligned.
 SHELLS_PAST_ALIGNMENT = 2
 
@@ -95,28 +102,15 @@ def backproject(
     reader: SpectrumReader, targets: Sequence[Target], group: PointGroup
 ) -> list[FourierSums]:
     """The folded Fourier sums of each target. The first's poses must fit the group's axes."""
-    particles, grid = reader.particles, reader.grid
-    grid_bytes = FourierSums.bytes_needed(grid.box)
-    batch_bytes = max(BATCH_BYTES_PER_GRID_BYTE * grid_bytes, SMALLEST_BATCH_BYTES)
-    require_memory(
-        len(targets) * grid_bytes + max(1.2 * batch_bytes, inversion_bytes(grid.box)),
-        f"{particles.path}: reconstruction in a box of {grid.box}",
-        "pass a smaller --box to work on coarser pixels",
-    )
-    all_sums = [FourierSums(grid) for _ in targets]
-    buffer = reader.empty(min(int(batch_bytes / reader.empty(1).nbytes) + 1, len(particles)))
-    order = particles.storage_order
-    with progress("Reconstructing", len(particles)) as advance:
-        for batch in pieces(len(particles), len(buffer)):
-            rows = order[batch]
-            spectra = _read_in_parallel(reader, rows, buffer)
-            magnifications = reader.magnifications[reader.group_index[rows]]
-            for sums, target in zip(all_sums, targets, strict=True):
-                poses = target.poses[rows]
-                planes = poses.rotations[:, :, :2] @ magnifications
-                origins = poses.origins_angstrom / grid.side_angstrom % 1
-                sums.insert(spectra, reader.disc, planes, origins, target.weights[rows])
-            advance(len(rows))
+    particles = reader.particles
+    _require_memory(reader, len(targets))
+    work = partial(_sum_share, reader, targets)
+    shares = map_shares("Reconstructing", work, particles.storage_order, large_results=True)
+    all_sums, reader.unusable = next(shares)
+    for more_sums, unusable in shares:
+        reader.unusable = reader.unusable | unusable
+        for sums, more in zip(all_sums, more_sums, strict=True):
+            sums.voxels += more.voxels
     reader.report_unusable("left out")
     if not all(target.weights[~reader.unusable].any() for target in targets):
         raise InputError(
@@ -133,7 +127,60 @@ def backproject(
     return all_sums
 
 
-def _read_in_parallel(reader: SpectrumReader, rows: Array, buffer: Array) -> Array:
-    tasks = pieces(len(rows), PIXELS_PER_TASK // reader.grid.box**2)
-    parallel_map(lambda piece: reader.read(rows[piece], buffer[piece]), tasks)
-    return buffer[: len(rows)]
+def _sum_share(
+    reader: SpectrumReader, targets: Sequence[Target], rows: Array, advance: Advance
+) -> tuple[list[FourierSums], Array]:
+    """Each target's sums over some rows, and (n,) the particles that were found unusable."""
+    grid, per_task = reader.grid, PIXELS_PER_TASK // reader.grid.box**2
+    _require_memory(reader, len(targets))
+    device = choose_device(
+        "back-projection",
+        INSERTION_SECONDS_PER_PIXEL * grid.box**2 * len(rows) * len(targets),
+        _trial,
+        len(targets) * FourierSums.bytes_needed(grid.box),
+    )
+    all_sums = [FourierSums(grid, device) for _ in targets]
+
+    def insert(own: Array, spectra: Array) -> None:
+        magnifications = reader.magnifications[reader.group_index[own]]
+        for sums, target in zip(all_sums, targets, strict=True):
+            poses = target.poses[own]
+            planes = poses.rotations[:, :, :2] @ magnifications
+            origins = poses.origins_angstrom / grid.side_angstrom % 1
+            sums.insert(spectra, reader.disc, planes, origins, target.weights[own])
+        advance(len(own))
+
+    if device is CPU:
+        buffer = reader.empty(min(int(_batch_bytes(grid) / reader.empty(1).nbytes) + 1, len(rows)))
+        for batch in split(rows, len(buffer)):
+            parts = zip(split(batch, per_task), split(buffer[: len(batch)], per_task), strict=True)
+            parallel_map(lambda part: reader.read(*part), parts)
+            insert(batch, buffer[: len(batch)])
+    else:
+        tasks = split(rows, per_task * device.batch_factor)
+        parallel_map(lambda own: insert(own, device.put(reader.read(own))), tasks)
+    return [sums.to_host() for sums in all_sums], reader.unusable
+
+
+def _trial(device: Device) -> Array:
+    """The sums of a few random images."""
+    rng, sums, disc = np.random.default_rng(0), FourierSums(Grid(8, 1), device), FourierDisc.of(8)
+    spectra = rng.random((2, len(disc), 3, WIDTH), np.float32)
+    planes = rotations_from_euler(rng.uniform(0, 360, (2, 3)))[:, :, :2]
+    sums.insert(spectra, disc, planes, rng.random((2, 2)), rng.random(2))
+    return sums.to_host().voxels
+
+
+def _batch_bytes(grid: Grid) -> float:
+    return max(BATCH_BYTES_PER_GRID_BYTE * FourierSums.bytes_needed(grid.box), SMALLEST_BATCH_BYTES)
+
+
+def _require_memory(reader: SpectrumReader, maps: int) -> None:
+    box = reader.grid.box
+    grids = maps * (3 if has_cluster() else 1)  # a worker's sums arrive, and are decoded
+    require_memory(
+        grids * FourierSums.bytes_needed(box)
+        + max(1.2 * _batch_bytes(reader.grid), inversion_bytes(box)),
+        f"{reader.particles.path}: reconstruction in a box of {box}",
+        "pass a smaller --box to work on coarser pixels",
+    )

@@ -1,7 +1,7 @@
 """Find the stacks that a table names, and check them all before any work starts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -83,4 +83,4 @@ def _checked_header(path: Path, highest_number: int, must_hold_one: bool) -> Hea
         )
     if must_hold_one and header.count > 1:
         raise InputError(f"{path}: holds {header.count:,} images, but is named with no number@")
-    return header
+    return replace(header, path=path.absolute())  # a worker has another current folder

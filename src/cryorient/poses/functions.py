@@ -1,13 +1,14 @@
 """Plain functions as an estimator, from any framework or none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.progress import progress
-from cryorient.compute.threads import pieces
+from cryorient.compute.cluster import map_shares
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import joined, split
 from cryorient.errors import InputError
 from cryorient.geometry import Poses
 from cryorient.particles import Particles
@@ -43,27 +44,39 @@ class FunctionEstimator:
         return self
 
     def predict(self, particles: Particles) -> Poses:
-        if not callable(self.predictor):
+        predictor = self.predictor
+        if not callable(predictor):
             raise InputError("there is no predictor: a trainer must return a function of images")
-        images, n = ParticleImages(particles, self.preprocessing), len(particles)
-        rotations, origins, confidence = np.empty((n, 3, 3)), np.empty((n, 2)), np.empty(n)
-        usable = np.empty(n, bool)
-        with progress("Predicting", n) as advance:
-            for piece in pieces(n, IMAGES_PER_CALL):
-                rows = particles.storage_order[piece]
-                batch, usable[rows] = images.read_images(rows)
-                poses = _as_poses(self.predictor(batch), len(rows))
-                rotations[rows], origins[rows] = poses.rotations, poses.origins_angstrom
-                confidence[rows] = poses.weights
-                advance(len(rows))
-        rotations[~usable], origins[~usable], confidence[~usable] = np.eye(3), 0, 0
+        images = ParticleImages(particles, self.preprocessing)
+
+        def predict_share(rows: Array, advance: Advance) -> Sequence[Array]:
+            parts = []
+            for batch, usable in map(images.read_images, split(rows, IMAGES_PER_CALL)):
+                poses = _as_poses(predictor(batch), len(batch))
+                found = (poses.rotations, poses.origins_angstrom, poses.weights)
+                rotations, origins, confidence = (np.array(part, float) for part in found)
+                rotations[~usable], origins[~usable], confidence[~usable] = np.eye(3), 0, 0
+                parts.append((usable, rotations, origins, confidence))
+                advance(len(batch))
+            return joined(parts)
+
+        rotations, origins, confidence = predict_by_shares(particles, predict_share)
         if len(bad := np.flatnonzero(~are_rotations(rotations))):
             raise InputError(
                 f"{particles.path}: the predictor's matrix is not a rotation for "
                 f"{particles.names.some(bad)}"
             )
-        particles.report_unusable(~usable, "given zero confidence")
         return Poses(rotations, origins, confidence)
+
+
+def predict_by_shares(
+    particles: Particles, work: Callable[[Array, Advance], Sequence[Array]]
+) -> list[Array]:
+    """Join `work`'s arrays in the table's order. Its first marks usable images, and is reported."""
+    rows = particles.storage_order
+    usable, *found = (own[np.argsort(rows)] for own in joined(map_shares("Predicting", work, rows)))
+    particles.report_unusable(~usable, "given zero confidence")
+    return found
 
 
 def are_rotations(matrices: Array) -> Array:

@@ -1,7 +1,6 @@
 """Estimators from what a user names or brings. Only a network imports PyTorch."""
 
 import copy
-import logging
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,8 +15,6 @@ from cryorient.particles.preprocessing import Preprocessing
 from cryorient.poses.estimator import PoseModel, read_model_header
 from cryorient.poses.functions import FunctionEstimator
 from cryorient.poses.likelihood import LikelihoodEstimator
-
-log = logging.getLogger(__name__)
 
 # A name, a `torch.nn.Module`, an object with `fit` and `predict`, or a trainer function.
 Method: TypeAlias = str | PoseModel | Callable[..., Any]
@@ -96,8 +93,6 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_no_network_options(options: dict[str, Any]) -> None:
-    if options.pop("device", None) == "cuda":
-        log.warning("--device is for networks; this method does not use it")
-    if options:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in options)
+    if names := [name for name in options if name != "device"]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
         raise InputError(f"only a network, such as --method image2sphere, takes {flags}")

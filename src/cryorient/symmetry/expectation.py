@@ -6,6 +6,7 @@ Those do not depend on the map, so a new map costs little, and all maps are judg
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +15,9 @@ from scipy.spatial.transform import Rotation
 
 from cryorient.arrays import Array
 from cryorient.classes.steerable_pca import fourier_bessel_functions
-from cryorient.compute.lanes import (
-    WIDTH,
-    exp_of_negative,
-    if_greater,
-    inline,
-    kernel,
-    largest,
-    load,
-    spread,
-    store,
-    total,
-)
-from cryorient.compute.threads import parallel_map, pieces
+from cryorient.compute.devices import Device, choose_device
+from cryorient.compute.lanes import WIDTH
+from cryorient.compute.threads import joined, parallel_map, pieces
 from cryorient.geometry import (
     PointGroup,
     asymmetric_unit,
@@ -36,17 +27,19 @@ from cryorient.geometry import (
 )
 from cryorient.geometry.grids import hexagonal_lattice
 from cryorient.imaging.disc import WEIGHT, FourierDisc
-from cryorient.imaging.steerable import SteerableBasis, as_pairs, in_blocks
-from cryorient.imaging.steerable_kernels import LOWEST, score_cells
+from cryorient.imaging.steerable import SteerableBasis, in_blocks
+from cryorient.imaging.steerable_kernels import LOWEST
 from cryorient.maps.projection import padded_transform, slices
 from cryorient.maps.volume import Map
+from cryorient.symmetry.draws import draw_cells
 
-IMAGES_PER_TASK = 64
+IMAGES_PER_TASK, TRIAL_IMAGES = 64, 8
+SECONDS_PER_CELL = 2e-9
+# A search computes this many posteriors, or more, and they share the cost of starting a GPU.
+POSTERIORS_PER_SEARCH = 200
 DRAWS = 4
 # A disc has no zero frequency, so the function that holds a particle's bulk seems to leak badly.
 LEAST_INSIDE = 0.1
-# Without a contrast for each image, a map in C1 would gain by making some views brighter.
-CONTRAST_PRECISION = 0.2**-2
 SHIFT_STEP_CYCLES = 0.25
 
 
@@ -131,38 +124,42 @@ def posterior(
     templates = basis.expand(planes, np.zeros((len(views), 2)))
     power = (basis.synthesise(templates) ** 2).sum(axis=2).reshape(len(views), -1)
     ring_power = np.pad(power @ band.ring_means, ((0, -len(views) % WIDTH), (0, 0))).T
-    blocks, waves = in_blocks(templates.conj()), layout.quarter_waves(psi_count)
+    blocks = in_blocks(templates.conj())
     log_prior = np.full(ring_power.shape[1], LOWEST, np.float32)
     log_prior[: len(views)] = -math.log(2 * len(views) * psi_count) - view_penalties
     quantiles = (rng.random((len(spectra), 1)) + np.arange(DRAWS) / DRAWS) % 1
 
-    def score(piece: slice) -> tuple[Array, Array, Array]:
-        own, count = spectra[piece], piece.stop - piece.start
-        images = np.repeat(np.arange(count), len(shifts))
-        coefficients = as_pairs(basis.expand(own, np.tile(shifts, (count, 1)), images))
-        norms = own[:, :tiles, WEIGHT].reshape(count, -1) @ band.ring_sums @ ring_power
-        norms = norms.reshape(count, -1, WIDTH)
-        return _draw(
-            coefficients.reshape(count, len(shifts), -1, 2),
-            norms,
-            log_prior.reshape(-1, WIDTH),
-            shifts,
+    def score(device: Device, piece: slice) -> tuple[Array, Array, Array]:
+        own, count, xp = device.put(spectra[piece]), len(quantiles[piece]), device.xp
+        images, trials = np.repeat(np.arange(count), len(shifts)), np.tile(shifts, (count, 1))
+        ring_weights = own[:, :tiles, WEIGHT].reshape(count, -1) @ device.keep(band.ring_sums)
+        norms = (ring_weights @ device.keep(ring_power)).reshape(count, -1, WIDTH)
+        scored = layout.score_cells(
+            basis.expand(own, trials, images),
+            trials[:, 2],
+            np.full(count, len(shifts)),
+            xp.zeros((count, len(blocks), 2, WIDTH), np.float32),
             blocks,
-            layout.starts,
-            layout.even_orders,
-            waves,
-            quantiles[piece],
+            psi_count,
         )
+        return draw_cells(scored, norms, log_prior.reshape(-1, WIDTH), quantiles[piece])
 
-    parts = parallel_map(score, pieces(len(spectra), IMAGES_PER_TASK))
-    evidence, cells, numbers = map(np.concatenate, zip(*parts, strict=True))
+    cells_in_all = len(spectra) * len(shifts) * 2 * len(views) * psi_count
+    device = choose_device(
+        "ab initio",
+        SECONDS_PER_CELL * cells_in_all * POSTERIORS_PER_SEARCH,
+        lambda own: score(own, slice(TRIAL_IMAGES))[0],
+    )
+    tasks = pieces(len(spectra), IMAGES_PER_TASK * device.batch_factor)
+    parts = parallel_map(partial(score, device), tasks)
+    evidence, cells, shift_rows = joined(parts)
     block, side, psi, lane = np.unravel_index(cells, (len(blocks), 2, psi_count, WIDTH))
     sides = np.stack([direct, direct * (1, -1, -1)])
     turns = rotations_from_views(np.array([0.0, 0.0, 1.0]), psi_angles(psi_count))
     same = cells[:, :, None] == cells[:, None]
     weights = same.mean(axis=2) * (same.argmax(axis=2) == np.arange(DRAWS))
     rotations = sides[side, WIDTH * block + lane] @ turns[psi]
-    return Posterior(evidence, rotations, shifts[numbers, :2], weights)
+    return Posterior(evidence, rotations, shifts[shift_rows % len(shifts), :2], weights)
 
 
 def _trial_shifts(band: Band, with_shifts: bool) -> Array:
@@ -171,56 +168,3 @@ def _trial_shifts(band: Band, with_shifts: bool) -> Array:
     points = hexagonal_lattice(step, 1.01 * step * with_shifts)
     prior = special.log_softmax(-(points**2).sum(axis=1) / step**2)
     return np.column_stack([points, prior]).astype(np.float32)
-
-
-@inline
-def _at_best_contrast(scores: Array, norms: Array, log_prior: Array) -> float:
-    """Turn matches (blocks, 2, psi, 16) into log posteriors, and return the largest."""
-    top = spread(LOWEST)
-    for block in range(len(scores)):
-        scale = 1 / (4 * load(norms, (block,)) + 2 * CONTRAST_PRECISION)
-        offset = load(log_prior, (block,)) - CONTRAST_PRECISION / 2
-        for side, psi in np.ndindex(scores.shape[1:3]):
-            match = load(scores, (block, side, psi)) + CONTRAST_PRECISION
-            score = if_greater(match, 0, match * match * scale, 0) + offset
-            store(scores, (block, side, psi), score)
-            top = if_greater(score, top, score, top)
-    return largest(top)
-
-
-@kernel
-def _draw(
-    images: Array,
-    norms: Array,
-    log_prior: Array,
-    shifts: Array,
-    templates: Array,
-    starts: Array,
-    even_orders: int,
-    waves: Array,
-    quantiles: Array,
-) -> tuple[Array, Array, Array]:
-    """Each image's log evidence, and the cell and shift at each of its quantiles."""
-    evidence, no_offsets = np.empty(len(images)), np.zeros((len(templates), 2, WIDTH), np.float32)
-    cells, numbers = np.empty(quantiles.shape, np.int64), np.empty(quantiles.shape, np.int64)
-    for n in range(len(images)):
-        scores, best_shifts, _ = score_cells(
-            images[n], no_offsets, shifts, templates, starts, even_orders, waves
-        )
-        top, mass = _at_best_contrast(scores, norms[n], log_prior), scores.reshape(-1, WIDTH)
-        cumulative, running = np.empty(len(mass)), 0.0
-        for row in range(len(mass)):
-            if largest(load(mass, (row,))) > top - 12:
-                store(mass, (row,), exp_of_negative(load(mass, (row,)) - top))
-                running += total(load(mass, (row,)))
-            cumulative[row] = running
-        evidence[n] = top + math.log(running)
-        for draw in range(quantiles.shape[1]):
-            target = max(quantiles[n, draw], 1e-9) * running
-            row = int(np.searchsorted(cumulative, target))
-            lanes = np.cumsum(mass[row])
-            before = cumulative[row - 1] if row else 0.0
-            share = (target - before) / (cumulative[row] - before)
-            cells[n, draw] = row * WIDTH + np.searchsorted(lanes, np.float32(share) * lanes[-1])
-            numbers[n, draw] = best_shifts.ravel()[cells[n, draw]]
-    return evidence, cells, numbers

@@ -11,8 +11,9 @@ from cryorient.cesped.entry import symmetry_for
 from cryorient.classes.accuracy import viewing_angles_degrees
 from cryorient.classes.classification import Classification, Method, classify_particles
 from cryorient.classes.tables import class_table, classified_particles
+from cryorient.compute.cluster import Scheduler
 from cryorient.compute.outputs import files_in, staged
-from cryorient.compute.threads import use_threads
+from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.particles import Particles
@@ -36,6 +37,8 @@ def classify(
     symmetry: str | PointGroup | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
 ) -> Classification:
     """Centre particles, find those of one view, and average them. It needs no reference.
@@ -46,7 +49,7 @@ def classify(
         symmetry: only for the report's comparison with poses that the input has.
     """
     names = [AVERAGES_FILE] * all_averages + list(CLASS_FILES)
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         particles = as_particles(particles)
         group = symmetry_for(particles, symmetry) if output and particles.has_poses else None
         with staged(files_in(output, names), overwrite=overwrite, inputs=particles.files) as drafts:

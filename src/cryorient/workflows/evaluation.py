@@ -9,8 +9,9 @@ from cryorient.arrays import PathArg
 from cryorient.cesped.comparison import Comparison, summary_row
 from cryorient.cesped.entry import Entry, as_entry
 from cryorient.cesped.evaluation import Evaluation, evaluate_predictions
+from cryorient.compute.cluster import Scheduler
 from cryorient.compute.outputs import check_targets, files_in, staged, write_json
-from cryorient.compute.threads import use_threads
+from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
@@ -43,6 +44,8 @@ def evaluate(
     confidence_weights: bool = True,
     box: int | None = None,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
 ) -> Evaluation:
     """Score predictions for both halves of an entry, and write the metrics, maps and report.
@@ -52,7 +55,7 @@ def evaluate(
         confidence_weights: weight particles by `rlnParticleFigureOfMerit`, where a table has it.
         box: resample the images to this many pixels.
     """
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         entry, predictions = as_entry(entry), [as_particles(half0), as_particles(half1)]
         inputs = [*entry.files, *(prediction.path for prediction in predictions)]
         with staged(
@@ -77,6 +80,8 @@ def benchmark(
     links: Mapping[str, str] | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
     **network_options: Any,
 ) -> Evaluation:
@@ -86,9 +91,10 @@ def benchmark(
     `links` are titles and addresses of other pages for the report to point to. The default
     `prediction_type` is SO3 for networks and functions, which find no origins, and else SO3xR2.
     """
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         entry = as_entry(entry)
-        pair = [new_estimator(method, entry.symmetry, box, seed, network_options) for _ in (0, 1)]
+        options = {**network_options, "device": device}
+        pair = [new_estimator(method, entry.symmetry, box, seed, options) for _ in (0, 1)]
         kind = prediction_type or str(getattr(pair[0], "prediction_type", "SO3xR2"))
         check_prediction_type(kind)
         if is_network(pair[0]):
@@ -108,13 +114,15 @@ def benchmark(
                     estimator.write(drafts[trained])
                 if drafts:
                     predictions[other].write(drafts[2 * stored + other])
-            evaluation = evaluate_predictions(
-                entry,
-                [predictions[0], predictions[1]],
-                kind,
-                confidence_weights=confidence_weights,
-                box=None if is_network(estimator) else box,
-            )
+            # A network needs only PyTorch to use a GPU, which is not enough for back-projection.
+            with running_on(device="auto" if is_network(estimator) and device == "cuda" else None):
+                evaluation = evaluate_predictions(
+                    entry,
+                    [predictions[0], predictions[1]],
+                    kind,
+                    confidence_weights=confidence_weights,
+                    box=None if is_network(estimator) else box,
+                )
             if drafts:
                 _write_evaluation(evaluation, drafts[-len(EVALUATION_FILES) :], links)
         for checkpoint in filter(None, checkpoints):

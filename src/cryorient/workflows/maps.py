@@ -4,7 +4,9 @@ from pathlib import Path
 
 from cryorient.arrays import PathArg
 from cryorient.cesped.entry import symmetry_for
+from cryorient.compute.cluster import Scheduler
 from cryorient.compute.outputs import staged, write_json
+from cryorient.compute.resources import running_on
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
@@ -27,6 +29,8 @@ def reconstruct(
     box: int | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
 ) -> Reconstruction:
     """The map of particles with poses, as `relion_reconstruct --ctf --pad 2` makes it in RELION 4.
@@ -45,7 +49,7 @@ def reconstruct(
         check_map_name(path)
         endings = (f"_half1{path.suffix}", f"_half2{path.suffix}", "_fsc.json") if halves else ()
         targets = [*(path.with_name(path.stem + ending) for ending in endings), path]
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         particles = as_particles(particles)
         group = symmetry_for(particles, symmetry)
         with staged(targets, overwrite=overwrite, inputs=particles.files) as drafts:

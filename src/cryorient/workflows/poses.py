@@ -11,8 +11,9 @@ import numpy as np
 
 from cryorient.arrays import PathArg
 from cryorient.cesped.entry import symmetry_for
+from cryorient.compute.cluster import Scheduler
 from cryorient.compute.outputs import files_in, staged
-from cryorient.compute.threads import use_threads
+from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.maps.volume import Map, read_map
@@ -43,6 +44,8 @@ def train(
     box: int | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
     **network_options: Any,
 ) -> Any:
@@ -61,10 +64,10 @@ def train(
         network_options: `preset`, `pretrained`, or any attribute of `Preprocessing`,
             `Architecture`, `Training` or `Hardware`.
     """
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         particles = as_particles(particles)
         group = symmetry_for(particles, symmetry)
-        estimator = new_estimator(method, group, box, seed, network_options)
+        estimator = new_estimator(method, group, box, seed, {**network_options, "device": device})
         if output and not isinstance(estimator, StoredEstimator):
             raise InputError(f"{output}: this estimator has no stored form; leave out the output")
         checkpoint = add_checkpoint(estimator, output)
@@ -105,9 +108,10 @@ def predict(
     particles: Particles | PathArg,
     output: PathArg | None = None,
     *,
-    device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
 ) -> Particles:
     """The same particles with predicted angles, origins and `rlnParticleFigureOfMerit`.
@@ -117,9 +121,9 @@ def predict(
 
     Args:
         model: a model file, a fitted estimator, or a module or function from images to rotations.
-        device, precision: for a network, as in `Hardware`.
+        precision: for a network, as in `Hardware`.
     """
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         estimator = fitted_estimator(model, {"device": device, "precision": precision})
         return _give_poses(estimator.predict, model, particles, output, overwrite)
 
@@ -131,6 +135,8 @@ def refine(
     *,
     range_degrees: float = USUAL_RANGE_DEGREES,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
 ) -> Particles:
     """Polish poses from any source with a likelihood model, and find their origins.
@@ -138,7 +144,7 @@ def refine(
     Args:
         range_degrees: how far from each given rotation to look for a better start.
     """
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         estimator = (
             model if isinstance(model, LikelihoodEstimator) else LikelihoodEstimator.load(model)
         )
@@ -154,8 +160,8 @@ def distribution(
     first: int = 6,
     top: int = 5,
     order: int = 3,
-    device: str | None = None,
     threads: int | None = None,
+    device: str | None = None,
     overwrite: bool = False,
 ) -> PoseDistribution:
     """The first particles' probabilities over all of `so3_grid(order)`.
@@ -165,7 +171,7 @@ def distribution(
     """
     if first < 1:
         raise InputError(f"--first must be at least 1, not {first}")
-    with use_threads(threads):
+    with running_on(threads, device):
         estimator, particles = fitted_estimator(model, {"device": device}), as_particles(particles)
         if not hasattr(estimator, "pose_distribution"):
             raise InputError("this model gives single poses, and no distribution")

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from cryorient.arrays import PathArg
+from cryorient.compute.cluster import Scheduler
 from cryorient.compute.outputs import check_targets, files_in, remove_drafts, staged, write_json
-from cryorient.compute.threads import use_threads
+from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.particles import Particles, read_particles
 from cryorient.poses.likelihood import LikelihoodEstimator
@@ -43,6 +44,8 @@ def screen(
     idle_seconds: float | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
     overwrite: bool = False,
     **reading: Any,
 ) -> list[Row]:
@@ -67,7 +70,7 @@ def screen(
         raise InputError(f"{watch}: the watched folder must not be, or lie in, the output folder")
     if not settle_seconds > 0 or not (idle_seconds is None or idle_seconds >= 0):
         raise InputError("--settle must be positive, and --idle zero or more")
-    with use_threads(threads):
+    with running_on(threads, device, scheduler):
         job = _Screen(model, Path(output), seed, overwrite, reading)
         job.start(paths)
         job.run(paths)

@@ -7,7 +7,7 @@ from pathlib import Path
 from cryorient.arrays import PathArg
 from cryorient.compute.memory import require_memory
 from cryorient.compute.outputs import check_targets, files_in, staged, write_json
-from cryorient.compute.threads import use_threads
+from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.maps.volume import Map, check_map_name, holds_a_map, read_map
@@ -33,6 +33,7 @@ def abinitio(
     box: int | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
     overwrite: bool = False,
 ) -> FirstMap:
     """A low-resolution map from particles, which may be off centre and hold junk.
@@ -44,7 +45,7 @@ def abinitio(
     """
     if output:
         check_map_name(Path(output))
-    with use_threads(threads):
+    with running_on(threads, device):
         particles, group = as_particles(particles), point_group(symmetry)
         grid = particles.grid.with_box(box)
         require_memory(12 * grid.box**3, f"a map in a box of {grid.box}", "pass a smaller --box")
@@ -64,6 +65,7 @@ def find_symmetry(
     pixel_size_angstrom: float | None = None,
     seed: int = 0,
     threads: int | None = None,
+    device: str | None = None,
     overwrite: bool = False,
 ) -> Symmetry:
     """Name the point group of particles, or of a map in any orientation.
@@ -74,7 +76,7 @@ def find_symmetry(
         half_maps: of a map, to tell its noise from asymmetry.
         pixel_size_angstrom: supplies or replaces that of a map's file.
     """
-    with use_threads(threads):
+    with running_on(threads, device):
         if not isinstance(source, Particles | Map) and not holds_a_map(Path(source)):
             source = as_particles(source)
         if isinstance(source, Particles) and half_maps:

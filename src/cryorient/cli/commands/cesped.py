@@ -128,6 +128,8 @@ def evaluate(
         int | None,
         Option("--threads", "--n_cpus", min=1, max=1024, help="By default, every core."),
     ] = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
     entry_flag: Annotated[Path | None, _as_in_cesped("--targetName", "ENTRY")] = None,
@@ -152,6 +154,8 @@ def evaluate(
         confidence_weights=confidence_weights,
         box=box,
         threads=threads,
+        device=device,
+        scheduler=scheduler,
         overwrite=overwrite,
     )
     printing.show(result.to_dict(), printing.evaluation, json, output and output / "report.html")
@@ -176,6 +180,8 @@ def benchmark(
     contrast: options.Contrast = "auto",
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
     **settings: Any,
@@ -187,6 +193,7 @@ def benchmark(
         for name in names
     ]
     settings |= {"method": method, "box": box, "seed": seed, "threads": threads}
+    settings |= {"device": device, "scheduler": scheduler}
     settings |= {"prediction_type": prediction_type, "confidence_weights": confidence_weights}
     if len(opened) == 1:
         result = cryorient.benchmark(opened[0], output, overwrite=overwrite, **settings)

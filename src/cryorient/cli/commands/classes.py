@@ -33,6 +33,8 @@ def classify(
     ] = None,
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -47,6 +49,8 @@ def classify(
         symmetry=symmetry,
         seed=seed,
         threads=threads,
+        device=device,
+        scheduler=scheduler,
         overwrite=overwrite,
     )
     printing.show(result.to_dict(), _classification_lines, json, output / "report.html")

@@ -26,6 +26,8 @@ def reconstruct(
     box: options.Box = None,
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -39,6 +41,8 @@ def reconstruct(
         box=box,
         seed=seed,
         threads=threads,
+        device=device,
+        scheduler=scheduler,
         overwrite=overwrite,
     )
     printing.show(result.to_dict(), _reconstruction_lines, json, output)

@@ -30,6 +30,8 @@ def train(
     box: options.Box = None,
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
     devices: Annotated[int | None, options.for_networks(help="GPUs to use on each node.")] = None,
@@ -46,6 +48,8 @@ def train(
         box=box,
         seed=seed,
         threads=threads,
+        device=device,
+        scheduler=scheduler,
         overwrite=overwrite,
         devices=devices,
         nodes=nodes,
@@ -63,9 +67,10 @@ def predict(
     output: Annotated[
         Path, Option("--output", "-o", metavar="POSES", help="A .star, or for .cs input a .cs.")
     ],
-    device: options.Device = None,
     precision: options.Precision = None,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -74,9 +79,10 @@ def predict(
         model,
         particles,
         output,
-        device=device,
         precision=precision,
         threads=threads,
+        device=device,
+        scheduler=scheduler,
         overwrite=overwrite,
     )
     printing.show(predicted.poses.to_dict(), _prediction_lines, json, output)
@@ -96,12 +102,21 @@ def refine(
         float, Option("--range", help="How far from each rotation to search, in degrees.")
     ] = 15.0,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Polish poses locally, and find their origins."""
     refined = cryorient.refine(
-        model, particles, output, range_degrees=range_degrees, threads=threads, overwrite=overwrite
+        model,
+        particles,
+        output,
+        range_degrees=range_degrees,
+        threads=threads,
+        device=device,
+        scheduler=scheduler,
+        overwrite=overwrite,
     )
     printing.show(refined.poses.to_dict(), _prediction_lines, json, output)
 
@@ -115,8 +130,8 @@ def distribution(
     first: Annotated[int, Option(help="How many particles, from the top of the table.")] = 6,
     top: Annotated[int, Option(help="How many rotations to keep for each.")] = 5,
     order: Annotated[int, Option(help="Of the grid: 3 has steps of 7.5°, and 4 of 3.75°.")] = 3,
-    device: options.Device = None,
     threads: Threads = None,
+    device: options.Device = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -128,8 +143,8 @@ def distribution(
         first=first,
         top=top,
         order=order,
-        device=device,
         threads=threads,
+        device=device,
         overwrite=overwrite,
     )
     printing.show(found.to_dict(), _distribution_lines, json, output)

@@ -41,6 +41,8 @@ def screen(
     ] = None,
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
     overwrite: Overwrite = False,
     json: Json = False,
     **reading: Any,
@@ -55,6 +57,8 @@ def screen(
         idle_seconds=idle,
         seed=seed,
         threads=threads,
+        device=device,
+        scheduler=scheduler,
         overwrite=overwrite,
         **reading,
     )

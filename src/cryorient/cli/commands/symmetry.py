@@ -22,6 +22,7 @@ def abinitio(
     box: Annotated[int | None, Option(help="Of the map. By default that of the images.")] = None,
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -33,6 +34,7 @@ def abinitio(
         box=box,
         seed=seed,
         threads=threads,
+        device=device,
         overwrite=overwrite,
     )
     printing.show(result.to_dict(), _first_map_lines, json, output)
@@ -52,6 +54,7 @@ def symmetry(
     ] = None,
     seed: Seed = 0,
     threads: Threads = None,
+    device: options.Device = None,
     overwrite: Overwrite = False,
     json: Json = False,
     **reading: Any,
@@ -66,6 +69,7 @@ def symmetry(
         pixel_size_angstrom=reading["pixel_size_angstrom"],
         seed=seed,
         threads=threads,
+        device=device,
         overwrite=overwrite,
     )
     printing.show(result.to_dict(), _symmetry_lines, json, output / "report.html")

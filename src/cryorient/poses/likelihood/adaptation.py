@@ -39,7 +39,7 @@ def adapt(model: LikelihoodModel, particles: Particles) -> tuple[Search, OriginP
     trained = model.origins
     reach = max(PILOT_RANGE * model.grid.side_angstrom, trained.range_angstrom)
     wide = replace(trained, sd_angstrom=reach / 2, range_angstrom=reach)
-    found = search.align(rows, wide, search.quick)
+    found = search.align(wide, search.quick, rows)
     pilot = search.as_poses(found)
 
     # Junk would lower the contrast. Where nearly all looks like junk, the contrast may be why.

@@ -66,14 +66,14 @@ def linearise(
             kx * r[1, 1] - ky * r[1, 0],
             kx * r[2, 1] - ky * r[2, 0],
         )
-        moved = (0 - value[1], value[0])
+        moved = (-value[1], value[0])
         data = rotate_phase(
             load(spectrum, (tile, REAL)),
             load(spectrum, (tile, IMAGINARY)),
             u * -origin[0] - v * origin[1],
         )
         weight = load(spectrum, (tile, WEIGHT))
-        expected = _times(value, weight * contrast)
+        expected = _times(value, weight * spread(contrast))
         residual = (data[0] - expected[0], data[1] - expected[1])
         match += _dot(data, value)
         by_normal, by_move = _dot(residual, normal), _dot(residual, moved)

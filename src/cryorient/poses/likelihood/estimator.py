@@ -8,7 +8,6 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.compute.memory import require_memory
-from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group, so3_grid
@@ -73,8 +72,7 @@ class LikelihoodEstimator(StoredEstimator):
         starts, rows = particles.poses, particles.storage_order
         self._require_memory(0, particles, "use a model trained with a smaller --box")
         search, prior = adapt(self.model_, particles)
-        with progress("Refining", len(rows)) as advance:
-            found = search.align(rows, prior, search.around(starts, range_degrees), advance)
+        found = search.align_all("Refining", rows, prior, search.around(starts, range_degrees))
         search.reader.report_unusable("given zero confidence")
         refined, kept = search.as_poses(found[np.argsort(rows)]), search.reader.unusable
         refined.rotations[kept] = starts.rotations[kept]
@@ -104,14 +102,15 @@ class LikelihoodEstimator(StoredEstimator):
 
         def fill(piece: slice) -> None:
             spectra = search.read(np.arange(piece.start, piece.stop))
-            images = grid.prepare(spectra, search.trial_shifts(spectra, prior, grid.plan))
-            for out, image in zip(probabilities[piece], images, strict=True):
-                best = grid.score(image)[0][:, 0].max()
-                cells = sum(
-                    np.exp(np.maximum(grid.score(image.at_shift(number))[0][:, 0] - best, -80))
-                    for number in range(len(image.shifts))
-                )
-                out[:] = np.swapaxes(cells, 1, 2).ravel()[: len(out)]
+            shifts = search.trial_shifts(spectra, prior, grid.plan)
+            for out, spectrum, own in zip(probabilities[piece], spectra, shifts, strict=True):
+                # Each shift counts as an image, so that the best does not hide the others.
+                copies = np.repeat(spectrum[None], len(own), axis=0)
+                total = np.full(1, -np.inf, np.float32)
+                for cells in grid.score(copies, list(own[:, None])):
+                    total = np.logaddexp(total, np.logaddexp.reduce(cells.scores[:, :, 0]))
+                total = np.swapaxes(total, 1, 2).ravel()[: len(out)]
+                out[:] = np.exp(np.maximum(total - total.max(), -80))
                 out /= out.sum(dtype=float)
 
         parallel_map(fill, pieces(len(particles), IMAGES_PER_TASK))

@@ -1,12 +1,14 @@
 """Gauss-Newton refinement of candidate poses at rising resolution, dropping those that lag."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.lanes import inline, kernel
+from cryorient.compute.devices import device_of
+from cryorient.compute.lanes import inline, kernel, private, scalar_tasks, tasks
 from cryorient.poses.likelihood.derivatives import linearise
 
 DROPPED = -1e30
@@ -72,52 +74,93 @@ class Stage(NamedTuple):
     same_radians: float
 
 
-@kernel
+class Images(NamedTuple):
+    """Noise-weighted spectra, their disc's frequencies, and float32 magnifications (n, 2, 2)."""
+
+    spectra: Array
+    frequencies: Array
+    magnifications: Array
+
+
 def refine(
     transform: Array,
-    spectra: Array,
-    frequencies: Array,
-    magnifications: Array,
+    images: Images,
     operators: Array,
     priors: Priors,
+    stages: Sequence[Stage],
+    candidates: Candidates,
+) -> Candidates:
+    """Run the stages on the device that holds the spectra. The result is on the host."""
+    device = device_of(images.spectra)
+    transform = device.keep(transform)
+    images, operators, candidates = device.put((images, operators, candidates))
+    contrasts = device.xp.full(candidates.scores.shape, priors.contrast_mean, float)
+    signals = device.xp.empty_like(contrasts)
+    for stage in stages:
+        state = (stage, candidates, signals)
+        device.run(_climb, contrasts.size, transform, images, priors, contrasts, *state)
+        ranked = device.workspace(len(contrasts), contrasts.shape[1:], np.int64)
+        device.run(_prune, len(contrasts), operators, ranked, *state)
+    return device.get(candidates)
+
+
+@kernel
+def _climb(
+    count: int,
+    transform: Array,
+    images: Images,
+    priors: Priors,
+    contrasts: Array,
     stage: Stage,
     candidates: Candidates,
-    contrasts: Array,
+    signals: Array,
 ) -> None:
-    """Run one stage on noise-weighted spectra. Changes `candidates` and `contrasts` (n, most)."""
-    step, hessian = np.empty(5), np.zeros((5, 5))
-    for image in range(len(spectra)):
-        scores, signal = candidates.scores[image], 0.0
-        for c in np.flatnonzero(scores > DROPPED):
-            rotation, origin = candidates.rotations[image, c], candidates.origins[image, c]
-            previous, length = DROPPED, 1.0
-            for _ in range(stage.steps):
-                match, norm = linearise(
-                    transform,
-                    spectra[image],
-                    frequencies,
-                    stage.tiles,
-                    magnifications[image],
-                    rotation,
-                    origin,
-                    contrasts[image, c],
-                    step,
-                    hessian,
-                )
-                contrasts[image, c], score = _add_priors(priors, match, norm, origin, step, hessian)
-                signal = max(signal, contrasts[image, c] ** 2 * norm)
-                gain = _solve(hessian, step) / 2
-                if score < previous:  # the last step overshot
-                    length /= 2
-                previous = score
-                scores[c] = score + length * gain + candidates.log_view_priors[image, c]
-                _turn(rotation, length * step[0], length * step[1], length * step[2])
-                origin[0] += length * step[3]
-                origin[1] += length * step[4]
-                if gain < stage.tolerance:
-                    break
-            candidates.variances[image, c] = _turn_variance(hessian)
-        _prune(scores, candidates.rotations[image], operators, stage, signal)
+    """One task for each candidate. `signals` gets the most log-likelihood that it could explain."""
+    step, hessian = private(5, np.float64), private((5, 5), np.float64)
+    rotation, origin = private((3, 3), np.float32), private(2, np.float32)
+    for task in tasks(count):
+        image, c = divmod(task, contrasts.shape[1])
+        if candidates.scores[image, c] <= DROPPED:
+            signals[image, c] = 0
+            continue
+        _copy_pose(candidates.rotations[image, c], candidates.origins[image, c], rotation, origin)
+        spectrum, magnification = images.spectra[image], images.magnifications[image]
+        contrast, previous, reached, length, signal = contrasts[image, c], DROPPED, 0.0, 1.0, 0.0
+        for _ in range(stage.steps):
+            match, norm = linearise(
+                transform,
+                spectrum,
+                images.frequencies,
+                stage.tiles,
+                magnification,
+                rotation,
+                origin,
+                contrast,
+                step,
+                hessian,
+            )
+            contrast, score = _add_priors(priors, match, norm, origin, step, hessian)
+            signal, gain = max(signal, contrast**2 * norm), _solve(hessian, step) / 2
+            if score < previous:  # the last step overshot
+                length /= 2
+            previous, reached = score, score + length * gain
+            _turn(rotation, length * step[0], length * step[1], length * step[2])
+            origin[0] += length * step[3]
+            origin[1] += length * step[4]
+            if gain < stage.tolerance:
+                break
+        _copy_pose(rotation, origin, candidates.rotations[image, c], candidates.origins[image, c])
+        candidates.scores[image, c] = reached + candidates.log_view_priors[image, c]
+        candidates.variances[image, c] = _turn_variance(hessian, step)
+        contrasts[image, c], signals[image, c] = contrast, signal
+
+
+@inline
+def _copy_pose(rotation: Array, origin: Array, to_rotation: Array, to_origin: Array) -> None:
+    to_origin[0], to_origin[1] = origin[0], origin[1]
+    for i in range(3):
+        for j in range(3):
+            to_rotation[i, j] = rotation[i, j]
 
 
 @inline
@@ -138,26 +181,45 @@ def _add_priors(
     return contrast, 2 * contrast * match - contrast**2 * norm - penalty / 2
 
 
-@inline
-def _prune(scores: Array, rotations: Array, operators: Array, stage: Stage, signal: float) -> None:
+@kernel
+def _prune(
+    count: int,
+    operators: Array,
+    workspace: Array,
+    stage: Stage,
+    candidates: Candidates,
+    signals: Array,
+) -> None:
+    """One task for each image."""
     same = 1 + 2 * math.cos(stage.same_radians)
-    ranked, kept = np.argsort(-scores), 0
-    threshold = scores[ranked[0]] - stage.margin - stage.margin_share * signal
-    for c in ranked:
-        survives = kept < stage.survivors and scores[c] >= threshold and scores[c] > DROPPED
-        for better in ranked[:kept]:
-            survives = survives and _overlap(rotations[c], rotations[better], operators) < same
-        if survives:
-            ranked[kept] = c
-            kept += 1
-        else:
-            scores[c] = DROPPED
+    for image in scalar_tasks(count):
+        scores, rotations = candidates.scores[image], candidates.rotations[image]
+        ranked, signal = workspace[image % len(workspace)], 0.0
+        for c in range(len(scores)):  # an insertion sort, best first
+            place, signal = c, max(signal, signals[image, c])
+            while place and scores[ranked[place - 1]] < scores[c]:
+                ranked[place] = ranked[place - 1]
+                place -= 1
+            ranked[place] = c
+        threshold, kept = scores[ranked[0]] - stage.margin - stage.margin_share * signal, 0
+        for c in ranked:
+            survives = kept < stage.survivors and scores[c] >= threshold and scores[c] > DROPPED
+            for better in ranked[:kept]:
+                survives = survives and _overlap(rotations[c], rotations[better], operators) < same
+            if survives:
+                ranked[kept] = c
+                kept += 1
+            else:
+                scores[c] = DROPPED
 
 
 @inline
-def _turn_variance(factor: Array) -> float:
-    """The mean of the first three diagonal entries of (L·Lᵀ)⁻¹, for a Cholesky factor L."""
-    variance, column = 0.0, np.zeros(5)
+def _turn_variance(factor: Array, column: Array) -> float:
+    """The mean of the first three diagonal entries of (L·Lᵀ)⁻¹, for a Cholesky factor L.
+
+    `column` (5,) is scratch.
+    """
+    variance = 0.0
     for axis in range(3):
         for i in range(axis, 5):
             rest = 1.0 if i == axis else 0.0

@@ -12,8 +12,9 @@ import numpy as np
 from scipy import special
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import device_of
 from cryorient.geometry import healpix_views
-from cryorient.imaging.disc import WEIGHT, FourierDisc
+from cryorient.imaging.disc import FourierDisc
 from cryorient.imaging.steerable import as_pairs
 from cryorient.poses.likelihood.plan import GridPlan
 from cryorient.poses.likelihood.templates import Templates, compress_templates
@@ -50,18 +51,18 @@ class JunkModel:
         power = (values**2).mean(axis=(0, 3))
         # Turning an image shares each other order's power between its two parts.
         variance = np.where(is_round, power - mean**2, power.mean(axis=1, keepdims=True))
-        return cls(templates, mean, variance.clip(0) + (MEAN_SD * mean) ** 2)
+        variance = variance.clip(0) + (MEAN_SD * mean) ** 2
+        return cls(templates, mean.astype(np.float32), variance.astype(np.float32))
 
     def log_evidence(self, spectra: Array, origins: Array) -> Array:
         """(n,) over that of noise, for weighted spectra and origins in fractions of the box."""
-        templates = self.templates
+        templates, device = self.templates, device_of(spectra)
         matches = as_pairs(templates.basis.expand(spectra, origins))
-        weights = spectra[:, : len(templates.basis.frequencies), WEIGHT].reshape(len(spectra), -1)
-        norms = (weights @ templates.ring_of_sample @ templates.component_power)[..., None]
-        kinds = []
-        for mean_scale, sd_scale in KINDS:
-            mean, variance = mean_scale * self.mean, sd_scale**2 * self.variance
-            widening = 1 + 2 * norms * variance
-            about_mean = (matches - 2 * norms * mean) ** 2 * variance / widening - np.log(widening)
-            kinds.append((mean * matches - norms * mean**2 + about_mean / 2).sum(axis=(1, 2)))
-        return special.logsumexp(kinds, axis=0) - np.log(len(KINDS))
+        norms = templates.ring_weights(spectra) @ device.keep(templates.component_power)
+        # Both have the shape (kinds, 1, coefficients, real or imaginary).
+        mean_scales, sd_scales = np.array(KINDS, np.float32).T.reshape(2, -1, 1, 1, 1)
+        mean, variance = device.put((mean_scales * self.mean, sd_scales**2 * self.variance))
+        pull, widening = norms[..., None] * mean, 1 + 2 * norms[..., None] * variance
+        about_mean = (matches - 2 * pull) ** 2 * variance / widening - device.xp.log(widening)
+        kinds = (mean * (matches - pull) + about_mean / 2).sum(axis=(2, 3))
+        return special.logsumexp(device.get(kinds), axis=0) - np.log(len(KINDS))

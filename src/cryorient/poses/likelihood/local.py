@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import device_of
 from cryorient.compute.lanes import WIDTH
 from cryorient.geometry import Poses
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
@@ -46,9 +47,9 @@ class LocalGrid:
         tiles = self.disc.tiles_within(self.plan.radius)
         frequencies, flat = self.disc.frequencies[:tiles], self.disc.flat[:, : tiles * WIDTH]
         gain = self.contrast * self.disc.spread_shells(self.plan.taper)[:tiles].ravel()
+        spectra = device_of(spectra).get(spectra[:, :tiles])
         real, imaginary, weight = (
-            spectra[:, :tiles, plane].reshape(len(spectra), -1)
-            for plane in (REAL, IMAGINARY, WEIGHT)
+            spectra[:, :, plane].reshape(len(spectra), -1) for plane in (REAL, IMAGINARY, WEIGHT)
         )
         data, weight = 2 * gain * (real + 1j * imaginary), gain**2 * weight
         turns = _turns(math.radians(self.range_degrees), self.plan.angle_step)

@@ -34,6 +34,7 @@ ALIGNMENT = np.dtype(
         ("evidence", float),
         ("particle_score", float),
         ("doubtful", bool),
+        ("usable", bool),
     ]
 )
 

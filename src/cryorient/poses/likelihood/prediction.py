@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from cryorient.compute.progress import progress
 from cryorient.geometry import Poses
 from cryorient.particles import Particles
 from cryorient.poses.likelihood.adaptation import adapt
@@ -16,12 +15,10 @@ def predict_poses(model: LikelihoodModel, particles: Particles) -> Poses:
     """A quick search of every image, then a thorough one of those left in doubt."""
     search, prior = adapt(model, particles)
     rows = particles.storage_order
-    with progress("Predicting", len(rows)) as advance:
-        found = search.align(rows, prior, search.quick, advance)[np.argsort(rows)]
+    found = search.align_all("Predicting", rows, prior, search.quick)[np.argsort(rows)]
     doubtful = rows[(found["doubtful"] & (found["particle_score"] > HOPELESS_SCORE))[rows]]
     if len(doubtful):
-        with progress("Searching again where in doubt", len(doubtful)) as advance:
-            again = search.align(doubtful, prior, search.thorough, advance)
+        again = search.align_all("Searching again where in doubt", doubtful, prior, search.thorough)
         as_good = again["score"] > found["score"][doubtful] - 1
         found[doubtful[as_good]] = again[as_good]
     search.reader.report_unusable("given zero confidence")

@@ -1,19 +1,22 @@
 """The search for poses in one data set: scout the shifts, score a grid, then refine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.threads import parallel_map, pieces, thread_count
+from cryorient.compute.cluster import map_shares
+from cryorient.compute.devices import CPU, Device, choose_device
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import parallel_map, split, thread_count
 from cryorient.geometry import Poses, asymmetric_unit, healpix_views
-from cryorient.maps.projection import padded_transform
+from cryorient.maps.projection import compact, padded_transform
 from cryorient.particles import Particles
 from cryorient.poses.likelihood.coarse import CoarseGrid
-from cryorient.poses.likelihood.fine import Priors, Stage, refine
+from cryorient.poses.likelihood.fine import Images, Priors, Stage, refine
 from cryorient.poses.likelihood.junk import JunkModel
 from cryorient.poses.likelihood.local import LocalGrid
 from cryorient.poses.likelihood.matching import particle_chances
@@ -30,7 +33,8 @@ from cryorient.poses.likelihood.plan import (
 )
 from cryorient.poses.likelihood.posterior import ALIGNMENT, summarise
 
-IMAGES_PER_TASK = 32
+IMAGES_PER_TASK, TRIAL_IMAGES = 32, 16
+SECONDS_PER_CANDIDATE = 1e-4
 SCOUT_ABOVE_SHIFTS = 40
 UNUSABLE_SCORE = -1000.0
 # Distances in steps of the coarse grid.
@@ -61,7 +65,7 @@ class Search:
         self.model, self.statistics = model, statistics
         recorded = model.grid.side_angstrom / (2 * particles.grid.pixel_size_angstrom)
         limit = min(model.band, model.grid.box / 2, recorded)
-        self.transform = padded_transform(model.reference, limit)
+        self.transform = compact(padded_transform(model.reference, limit))
         self.profile = SignalProfile.measure(self.transform, statistics, limit)
         self.reader = NormalisingReader(
             particles, model.grid, statistics.power, self.profile.final_radius
@@ -94,30 +98,33 @@ class Search:
         )
         return self._pass(grid, LOCAL_CANDIDATES, NARROW_FUNNEL)
 
+    def align_all(self, title: str, rows: Array, prior: OriginPrior, how: Pass) -> Array:
+        """`align` with progress, and on the cluster if there is one."""
+        found = np.concatenate(list(map_shares(title, partial(self.align, prior, how), rows)))
+        self.reader.unusable[rows] = ~found["usable"]
+        return found
+
     def align(
-        self,
-        rows: Array,
-        prior: OriginPrior,
-        how: Pass,
-        advance: Callable[[int], None] | None = None,
+        self, prior: OriginPrior, how: Pass, rows: Array, advance: Advance | None = None
     ) -> Array:
         """(n,) ALIGNMENT records. Unusable particles get no turn, no shift and zero confidence."""
-        found = np.zeros(len(rows), ALIGNMENT)
-        found["rotation"], found["particle_score"] = np.eye(3), UNUSABLE_SCORE
+        device = CPU
+        if advance:  # a pilot is too small to gain from a GPU
+            device = choose_device(
+                "the search",
+                SECONDS_PER_CANDIDATE * how.candidates * len(rows),
+                lambda own: self._align_on(own, rows[:TRIAL_IMAGES], prior, how)["score"],
+                self.transform.nbytes,
+            )
 
-        def align_piece(piece: slice) -> None:
-            spectra = self.read(rows[piece])
-            usable = ~self.reader.unusable[rows[piece]]
-            if usable.any():
-                spectra = spectra if usable.all() else spectra[usable]
-                found[piece][usable] = self._align(rows[piece][usable], spectra, prior, how)
+        def align_piece(own: Array) -> Array:
+            found = self._align_on(device, own, prior, how)
             if advance:
-                advance(len(usable))
+                advance(len(own))
+            return found
 
-        parallel_map(
-            align_piece, pieces(len(rows), min(IMAGES_PER_TASK, len(rows) // (4 * thread_count())))
-        )
-        return found
+        size = min(IMAGES_PER_TASK, len(rows) // (4 * thread_count())) * device.batch_factor
+        return np.concatenate(parallel_map(align_piece, split(rows, size)))
 
     def as_poses(self, found: Array) -> Poses:
         side = self.model.grid.side_angstrom
@@ -152,8 +159,17 @@ class Search:
         distances = np.hypot(x, y)
         reach = np.maximum(0.7 * self.scout.plan.shift_step, distances.min(axis=1, keepdims=True))
         near = distances <= np.maximum(reach, distances.min(axis=0))
-        images = self.scout.prepare(spectra, [rough] * len(spectra))
-        return [shifts[near[:, self.scout.promising_shifts(image)].any(axis=1)] for image in images]
+        tried = self.scout.promising_shifts(spectra, rough).astype(np.float32) @ near.T > 0
+        return [shifts[own] for own in tried]
+
+    def _align_on(self, device: Device, rows: Array, prior: OriginPrior, how: Pass) -> Array:
+        found, spectra = np.zeros(len(rows), ALIGNMENT), self.read(rows)
+        found["rotation"], found["particle_score"] = np.eye(3), UNUSABLE_SCORE
+        if (usable := ~self.reader.unusable[rows]).any():
+            spectra = device.put(spectra if usable.all() else spectra[usable])
+            found[usable] = self._align(rows[usable], spectra, prior, how)
+        found["usable"] = usable
+        return found
 
     def _align(self, rows: Array, spectra: Array, prior: OriginPrior, how: Pass) -> Array:
         side, statistics, group = (
@@ -171,11 +187,9 @@ class Search:
             prior.y_angstrom / side,
             (side / prior.sd_angstrom) ** 2,
         )
-        contrasts = np.full(candidates.scores.shape, statistics.contrast_mean)
         magnifications = self.reader.magnifications[self.reader.group_index[rows]]
-        images = (spectra, self.reader.disc.frequencies, magnifications)
-        for stage in how.stages:
-            refine(self.transform, *images, group.operators, priors, stage, candidates, contrasts)
+        images = Images(spectra, self.reader.disc.frequencies, magnifications.astype(np.float32))
+        candidates = refine(self.transform, images, group.operators, priors, how.stages, candidates)
         found = summarise(candidates, group, how.grid.plan.angle_step, priors.origin_precision)
         found["particle_score"] = found["evidence"] - self._junk.log_evidence(
             spectra, found["origin"]

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import device_of
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import rotations_from_views
-from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.disc import WEIGHT, FourierDisc
 from cryorient.imaging.steerable import SteerableBasis, in_blocks
 from cryorient.poses.likelihood.plan import GridPlan, angles_for, ring_harmonics
 
@@ -41,6 +42,11 @@ class Templates:
     ring_of_sample: Array
     ring_power: Array
     component_power: Array
+
+    def ring_weights(self, spectra: Array) -> Array:
+        """(n, rings) the sum of c²/σ² around each ring, on the spectra's device."""
+        weights = spectra[:, : len(self.basis.frequencies), WEIGHT].reshape(len(spectra), -1)
+        return weights @ device_of(spectra).keep(self.ring_of_sample)
 
 
 def compress_templates(

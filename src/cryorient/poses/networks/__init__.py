@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-from cryorient.compute.extras import require_neural_extra
+from cryorient.compute.extras import require_extra
 
-require_neural_extra("torch", "timm", "lightning")
+require_extra("neural", "torch", "timm", "lightning")
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,7 +1,7 @@
 """The estimator that trains, runs and stores any pose network."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from cryorient.arrays import Array, PathArg
 from cryorient.compute.memory import require_memory
-from cryorient.compute.progress import progress
-from cryorient.compute.threads import pieces
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import joined, map_ahead, split
 from cryorient.errors import InputError
 from cryorient.geometry import (
     PointGroup,
@@ -27,11 +27,12 @@ from cryorient.particles import Particles
 from cryorient.particles.preprocessing import ParticleImages, Preprocessing
 from cryorient.poses.distribution import PoseDistribution
 from cryorient.poses.estimator import StoredEstimator
+from cryorient.poses.functions import predict_by_shares
 from cryorient.poses.networks.outputs import as_float, grid_order, likeliest_poses, pose_loss
 from cryorient.poses.networks.settings import Hardware, Training, torch_threads
 
-# The most pixels, and the most images, that are predicted at a time.
-BATCH_LIMITS = {"cpu": (1 << 18, 64), "cuda": (1 << 24, 512)}
+# The most pixels and images that are predicted at a time, and batches that are read meanwhile.
+BATCH_LIMITS = {"cpu": (1 << 18, 64, 0), "cuda": (1 << 24, 512, 8)}
 
 
 class NetworkEstimator(StoredEstimator):
@@ -91,15 +92,14 @@ class NetworkEstimator(StoredEstimator):
 
     def predict(self, particles: Particles) -> Poses:
         """Rotations and confidences. The origins are zero: `refine` finds them."""
-        rotations, confidence = np.empty((len(particles), 3, 3)), np.empty(len(particles))
         operators = torch.tensor(point_group(self.symmetry).operators).float()
 
-        def keep(rows: Array, output: Tensor, usable: Array) -> None:
-            found = [t.cpu().numpy() for t in likeliest_poses(output, operators.to(output.device))]
-            rotations[rows] = np.where(usable[:, None, None], found[0], np.eye(3))
-            confidence[rows] = found[1] * usable
+        def poses(output: Tensor, usable: Array) -> tuple[Array, Array]:
+            found = likeliest_poses(output, operators.to(output.device))
+            rotations, confidence = (part.cpu().double().numpy() for part in found)
+            return np.where(usable[:, None, None], rotations, np.eye(3)), confidence * usable
 
-        self._run(particles, None, keep)
+        rotations, confidence = self._run(particles, None, poses)
         return Poses(rotations, np.zeros((len(particles), 2)), confidence)
 
     def pose_distribution(
@@ -112,18 +112,16 @@ class NetworkEstimator(StoredEstimator):
         rotations = so3_grid(order)
         operators = point_group("C1" if expand_symmetry else self.symmetry).operators
         inside = asymmetric_unit(rotations[:, 0, :, 2], operators).repeat(rotations.shape[1])
-        shape = (len(particles), int(inside.sum()))
         job = f"{particles.path}: the distributions"
-        require_memory(4 * shape[0] * shape[1], job, "pass fewer particles at a time")
-        probabilities = np.empty(shape, np.float32)
+        require_memory(12 * len(particles) * inside.sum(), job, "pass fewer particles at a time")
 
-        def keep(rows: Array, output: Tensor, usable: Array) -> None:
+        def distributions(output: Tensor, usable: Array) -> tuple[Array]:
             if grid_order(output) != order:
                 raise InputError(f"the network gives no logits over a grid of order {order}")
             logits = output.cpu()[:, inside] * torch.as_tensor(usable[:, None])
-            probabilities[rows] = logits.double().softmax(dim=1).numpy()
+            return (logits.double().softmax(dim=1).float().numpy(),)
 
-        self._run(particles, order, keep)
+        (probabilities,) = self._run(particles, order, distributions)
         return PoseDistribution(rotations.reshape(-1, 3, 3)[inside], probabilities)
 
     def to_dict(self) -> dict[str, Any]:
@@ -179,26 +177,31 @@ class NetworkEstimator(StoredEstimator):
         return copy.deepcopy(self.network_).eval()
 
     def _run(
-        self, particles: Particles, order: int | None, keep: Callable[[Array, Tensor, Array], None]
-    ) -> None:
-        """Hand `keep` the rows, the network's output and which images are usable, by batches."""
-        images, device = ParticleImages(particles, self.preprocessing_), self.hardware.device_type
-        pixels, most = BATCH_LIMITS[device]
-        rows, unusable = particles.storage_order, np.zeros(len(particles), bool)
-        with torch_threads(), _advice_on_memory(), progress("Predicting", len(rows)) as advance:
+        self,
+        particles: Particles,
+        order: int | None,
+        convert: Callable[[Tensor, Array], tuple[Array, ...]],
+    ) -> list[Array]:
+        """Join what `convert` makes of each batch's output, and of which images are usable."""
+        images = ParticleImages(particles, self.preprocessing_)
+
+        def run_share(rows: Array, advance: Advance) -> Sequence[Array]:
+            device, parts = self.hardware.device_type, []
+            pixels, most, ahead = BATCH_LIMITS[device]
+            batches = split(rows, min(pixels // images.grid.box**2, most))
             network = self._for_prediction(order).to(device)
             # One autocast for the whole run, so that the weights are converted once.
-            with torch.no_grad(), self.hardware.autocast():
-                for piece in pieces(len(rows), min(pixels // images.grid.box**2, most)):
-                    batch, usable = images.read_images(rows[piece])
+            with torch_threads(), _advice_on_memory(), torch.no_grad(), self.hardware.autocast():
+                for batch, usable in map_ahead(images.read_images, batches, ahead):
                     output = as_float(network(torch.as_tensor(batch, device=device)))
                     if not output.sum().isfinite():
                         raise InputError(f"{particles.path}: the network gives NaN or infinity")
                     with torch.autocast(device, enabled=False):
-                        keep(rows[piece], output, usable)
-                    unusable[rows[piece]] = ~usable
+                        parts.append((usable, *convert(output, usable)))
                     advance(len(batch))
-        particles.report_unusable(unusable, "given zero confidence")
+            return joined(parts)
+
+        return predict_by_shares(particles, run_share)
 
 
 @contextmanager

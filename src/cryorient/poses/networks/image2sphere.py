@@ -81,7 +81,7 @@ class Image2Sphere(nn.Module):
             self.training_grid = RotationGrid.healpix(degree, sizes.training_grid_order)
         for layer in self.encoder.modules():  # the faster layout; 1×1 filters have it already
             if isinstance(layer, nn.Conv2d) and layer.kernel_size != (1, 1):
-                layer.to(memory_format=torch.channels_last)
+                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         signal = self.spherical(self.reduction(self.encoder(images)))

@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from cryorient.compute.devices import requested_device
 from cryorient.compute.threads import thread_count
 from cryorient.errors import InputError
 from cryorient.poses.networks.augmentation import Augmentation
@@ -72,7 +73,7 @@ class Hardware:
     """Where a network runs.
 
     Attributes:
-        device: "auto" is CUDA where PyTorch sees a GPU.
+        device: "auto" is that of `running_on`, or else CUDA where PyTorch sees a GPU.
         precision: of the arithmetic; the weights stay in fp32. "auto" is bf16 where the processor
             has it, else fp16 on a GPU and fp32 on a CPU.
         devices, nodes: to train on, by DDP. On the CPU, `devices` counts processes.
@@ -98,9 +99,10 @@ class Hardware:
 
     @property
     def device_type(self) -> str:
-        if self.device == "auto":
+        request = requested_device() if self.device == "auto" else self.device
+        if request == "auto":
             return "cuda" if torch.cuda.is_available() else "cpu"
-        return self.device
+        return request
 
     @property
     def number_type(self) -> torch.dtype:
