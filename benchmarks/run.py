@@ -7,12 +7,15 @@ docs/benchmarks.md describes the cases and has the current figures.
 
 import argparse
 import json
+import random
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import classes
+import commands
+import scaling
 import tables
 from timing import CRYORIENT, MPIRUN, REFEREE, run, timed
 
@@ -21,8 +24,8 @@ SHARED = ["betagal", "gpcr", "kinase-large", "betagal-picks"]
 SHARED += ["ribosome-64", "ribosome-ctf", "ribosome-200", "ribosome-40k"]
 # Cases that need nothing but cryorient. Any other name is built by the referee's make_case.py.
 SIMULATED = {
-    "simulated-small": "--symmetry C2 --particles 1000 --box 64 --snr 0.05",
-    "simulated-large": "--symmetry C1 --particles 20000 --box 128 --snr 0.01",
+    "simulated-small": {"symmetry": "C2", "particles": 1000, "box": 64, "snr": 0.05},
+    "simulated-large": {"symmetry": "C1", "particles": 20_000, "box": 128, "snr": 0.01},
 }
 
 
@@ -30,7 +33,8 @@ def build(name, folder, seed):
     if (folder / "info_0.json").exists():
         return
     if name in SIMULATED:
-        run([*CRYORIENT, "simulate", "-o", folder, "--seed", seed, *SIMULATED[name].split()])
+        flags = [f"--{key}={value}" for key, value in SIMULATED[name].items()]
+        run([*CRYORIENT, "simulate", "-o", folder, "--seed", seed, *flags])
     else:
         run([sys.executable, REFEREE / "make_case.py", name, folder])
 
@@ -84,11 +88,16 @@ def measure(name, out, arguments):
         return tables.compare(out)
     if name == "betagal-picks":
         return classes.experimental(out)
+    if name == "scaling":
+        return scaling.measure(arguments.seed, out)
     entry = Path(arguments.work or out).resolve() / name
     build(name, entry, arguments.seed)
     if name.startswith("ribosome"):
         return classes.compare(entry, out, arguments.aspire and arguments.aspire.absolute())
     poses_and_map(entry, out)
+    if size := SIMULATED.get(name):
+        (out / "commands").mkdir()
+        commands.measure(entry, size["symmetry"], size["particles"], size["box"], out / "commands")
     return arguments.cesped and evaluation(entry, out, arguments.cesped.absolute())
 
 
@@ -97,15 +106,17 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     usual = SHARED if REFEREE.exists() else []
-    parser.add_argument("cases", nargs="*", default=[*usual, *SIMULATED, "tables"])
+    parser.add_argument("cases", nargs="*", default=[*usual, *SIMULATED, "scaling", "tables"])
     parser.add_argument("--cesped", type=Path, help="the Python of an environment with cesped")
     parser.add_argument("--aspire", type=Path, help="the Python of an environment with ASPIRE")
     parser.add_argument("--work", type=Path, help="keep the cases here, and reuse them")
-    parser.add_argument("--seed", type=int, default=0, help="of the simulated cases")
+    fresh = random.randrange(10**6)
+    parser.add_argument("--seed", type=int, default=fresh, help="of simulated cases; a new one")
     arguments = parser.parse_args()
     if set(arguments.cases) != {"tables"} and not shutil.which("relion_reconstruct_mpi"):
         parser.error("RELION is needed: apt-get install --no-install-recommends relion openmpi-bin")
     sys.stdout.reconfigure(line_buffering=True)
+    print(f"seed {arguments.seed}")
     for name in arguments.cases:
         print(name)
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,8 @@
 """A stand-in for a GPU, and Numba's CUDA simulator for the kernels that it is handed."""
 
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 from numba.cuda.simulator import kernel as simulator
@@ -65,7 +67,7 @@ class _Simulated:
     """The simulator's `cuda` module, with the warp shuffle that it lacks."""
 
     def __init__(self):
-        self._values, self._barriers = {}, [threading.Barrier(WIDTH, timeout=60) for _ in range(2)]
+        self._values, self._barriers = {}, [threading.Barrier(WIDTH, timeout=20) for _ in range(2)]
 
     def __getattr__(self, name):
         return getattr(simulator._get_kernel_context(), name)
@@ -83,6 +85,12 @@ class _Simulated:
 def simulate(kernel, count, arguments, monkeypatch):
     """Run a kernel's CUDA form, with a Python thread for each of the GPU's."""
     monkeypatch.setattr(cuda_lanes, "cuda", _Simulated())
-    monkeypatch.setattr(cuda_lanes, "private", np.zeros)
+    monkeypatch.setattr(cuda_lanes, "private", SimpleNamespace(array=np.zeros))
     rebuilt = for_cuda(kernel.py_func, lambda function: function)
-    simulator.FakeCUDAKernel(lambda: rebuilt(count, *arguments), False)[launch_shape(count)]()
+    launch = simulator.FakeCUDAKernel(lambda: rebuilt(count, *arguments), False)
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)  # the simulator waits for its threads in a busy loop
+    try:
+        launch[launch_shape(count)]()
+    finally:
+        sys.setswitchinterval(usual)

@@ -3,6 +3,7 @@
 import ast
 import logging
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -18,7 +19,8 @@ from cryorient.classes.whitening import whiten
 from cryorient.compute import devices
 from cryorient.compute.cuda import built
 from cryorient.compute.devices import CPU, choose_device, for_each_array
-from cryorient.geometry import point_group
+from cryorient.geometry import healpix_views, point_group
+from cryorient.symmetry import expectation
 from cryorient.symmetry.abinitio import marching, maximise
 from cryorient.symmetry.sample import draw_sample
 
@@ -64,12 +66,13 @@ def neighbours(particles):
     return origins, invariant_neighbours(components, components.expand_all(whitened, origins), 10)
 
 
-def posterior(particles):
+def posterior(particles, views):
     sample = draw_sample(particles, 0)
     with cryorient.running_on(device="cpu"):
         rounds, rng = marching(0.5, 4, 200), np.random.default_rng(0)
         model = maximise(sample, sample.training, point_group("C2"), rounds, rng)
-    return lambda: model.posterior(sample, np.arange(40), 0)
+    arguments = (model.density, sample.spectra[:40], sample.band(1.0), healpix_views(4)[:views], 2)
+    return lambda: expectation.posterior(*arguments, True, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("job", ["predict", "refine"])
@@ -93,7 +96,7 @@ def test_centres_and_neighbours_agree(both, entry):
 
 
 def test_ab_initio_posteriors_agree(both, entry):
-    cpu, gpu = both(posterior(entry.halves[0]))
+    cpu, gpu = both(posterior(entry.halves[0], 190))
     np.testing.assert_allclose(gpu.evidence, cpu.evidence, rtol=1e-3, atol=0.02)
     assert np.isclose(gpu.rotations, cpu.rotations).all(axis=(2, 3)).mean() > 0.9
 
@@ -106,7 +109,7 @@ def launches(estimator, entry):
         estimator.predict(entry.halves[1][:20])
         cryorient.reconstruct(entry.halves[1][:20])
         neighbours(entry.halves[0])
-        posterior(entry.halves[0])()
+        posterior(entry.halves[0], 20)()
     return {kernel.__name__: (kernel, *call) for kernel, call in gpu.calls.items()}
 
 
@@ -143,7 +146,9 @@ def test_the_simulator_agrees_with_the_cpu(launches, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_kernels_compile_for_cuda(launches, name):
+def test_kernels_compile_for_cuda(launches, name, monkeypatch):
+    hopper = SimpleNamespace(compute_capability=(9, 0))
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: hopper)
     kernel, count, arguments = launches[name]
     signature = tuple(map(numba.typeof, (count, *arguments)))
     ptx, _ = cuda.compile_ptx(built(kernel).py_func, signature, fastmath=True, cc=(9, 0))

@@ -79,15 +79,19 @@ def move_cells(source, target, positions):
         floor(load(positions, (1,))),
         floor(load(positions, (2,))),
     )
-    scatter_add(target, cell, gather(source, cell, 4), (0,), (load(positions, (0,)),))
+    z, y, x = load(positions, (0,)), load(positions, (1,)), load(positions, (2,))
+    scatter_add(target, cell, gather(source, cell, 4) + gather(source, cell, 0), (z, y, x, x * y))
 
 
 @given(st.integers(0, 1000))
 def test_lanes_gather_and_scatter_even_where_lanes_collide(seed):
     rng = np.random.default_rng(seed)
-    source, positions = rng.random((2, 3, 4, 4), np.float32), 2 * rng.random((3, 16), np.float32)
+    source, positions = rng.random((3, 4, 5, 4), np.float32), 2 * rng.random((3, 16), np.float32)
     target, expected = np.zeros_like(source), np.zeros_like(source)
     move_cells(source, target, positions)
     z, y, x = positions.astype(int)
-    np.add.at(expected, (z, y, x), source[z, y, x + 1] * positions[0, :, None])
+    weights = [*positions, positions[1] * positions[2]]
+    for dz, dy, dx in np.ndindex(2, 2, 2):
+        values = source[z, y, x + 1 - dx] * weights[2 * dz + dy][:, None]
+        np.add.at(expected, (z + dz, y + dy, x + dx), values)
     np.testing.assert_allclose(target, expected, rtol=1e-5)

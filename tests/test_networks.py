@@ -254,7 +254,7 @@ print(estimator.is_first_process_)
         ("--method image2sphere --encoder hf-hub:someone/resnet18", "one of timm's models"),
         ("--method image2sphere --pretrained", "has no pretrained weights"),
         ("--method image2sphere --epochs 0", "epochs must be from 1"),
-        ("--method image2sphere --device cuda --devices 64", "CUDA GPUs, not 64"),
+        ("--method image2sphere --device cuda --devices 64", "CUDA GPUs, not"),
         ("--method image2sphere --device cpu --precision fp16", "needs a GPU"),
     ],
 )

@@ -1,5 +1,6 @@
 """A CUDA GPU: CuPy holds its arrays, and Numba builds the CPU's kernels for it."""
 
+import dis
 import threading
 import weakref
 from collections.abc import Callable
@@ -71,18 +72,20 @@ def launch_shape(count: int) -> tuple[int, tuple[int, int]]:
 
 @cache
 def built(kernel: Any) -> Any:
-    rebuilt = for_cuda(kernel.py_func, cuda.jit(device=True, forceinline=True))
+    rebuilt = for_cuda(kernel.py_func, cuda.jit(device=True, forceinline=True, fastmath=True))
     return lanes.cached(cuda.jit, rebuilt, fastmath=True)
 
 
 def for_cuda(function: Any, jit: Callable[[Any], Any]) -> Any:
     """The same code, with CUDA's lane primitives and CUDA builds of the functions it calls."""
     names = dict(function.__globals__)
-    for name in names.keys() & function.__code__.co_names:
+    used = {step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"}
+    for name in names.keys() & used:
         callee = names[name]
         if hasattr(cuda_lanes, name) and callee is getattr(lanes, name, None):
             callee = names[name] = getattr(cuda_lanes, name)
-        if isinstance(source := getattr(callee, "py_func", callee), FunctionType):
+        source = getattr(callee, "py_func", callee)
+        if isinstance(source, FunctionType) and source.__module__.startswith("cryorient"):
             names[name] = jit(for_cuda(source, jit))
     rebuilt = FunctionType(function.__code__, names, function.__name__)
     rebuilt.__qualname__ = f"{function.__qualname__}_cuda"  # which names its cache file

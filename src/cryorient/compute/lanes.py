@@ -13,6 +13,7 @@ import logging
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numba
@@ -32,8 +33,9 @@ _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, WIDTH)
 _FAST = ("fast",)
 
-# Makes a small array of constant shape, for plain numbers that a task changes.
-private = np.empty
+# `private.array(shape, dtype)` is small and of constant shape, for numbers that a task changes.
+private: Any = ModuleType("private")
+private.array = np.empty
 
 
 def kernel(function: Callable[..., Any]) -> Any:

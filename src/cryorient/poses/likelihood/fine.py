@@ -116,8 +116,8 @@ def _climb(
     signals: Array,
 ) -> None:
     """One task for each candidate. `signals` gets the most log-likelihood that it could explain."""
-    step, hessian = private(5, np.float64), private((5, 5), np.float64)
-    rotation, origin = private((3, 3), np.float32), private(2, np.float32)
+    step, hessian = private.array(5, np.float64), private.array((5, 5), np.float64)
+    rotation, origin = private.array((3, 3), np.float32), private.array(2, np.float32)
     for task in tasks(count):
         image, c = divmod(task, contrasts.shape[1])
         if candidates.scores[image, c] <= DROPPED:

@@ -1,0 +1,136 @@
+"""Jobs on a real Dask scheduler and worker processes, on loopback, against this process alone."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+import cryorient
+from cryorient.compute.cluster import map_shares
+from cryorient.particles.spectra import SpectrumReader
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit=0, **local) as started:
+        yield started
+
+
+@pytest.fixture
+def address(cluster):
+    cluster.wait_for_workers(2)
+    return cluster.scheduler_address
+
+
+def assert_same_map(found, expected):
+    np.testing.assert_allclose(found.density, expected.density, atol=1e-4 * expected.density.max())
+
+
+def assert_same_poses(found, expected):
+    np.testing.assert_allclose(found.rotations, expected.rotations, atol=2e-3)
+    np.testing.assert_allclose(found.origins_angstrom, expected.origins_angstrom, atol=0.05)
+    np.testing.assert_allclose(found.confidence, expected.confidence, atol=0.01)
+
+
+def test_shares_run_on_both_workers_and_come_back_in_order(address):
+    with cryorient.running_on(scheduler=address):
+        parts = list(map_shares("", lambda share, _: (os.getpid(), share), np.arange(101)))
+    processes = {process for process, _ in parts}
+    assert len(processes) == 2
+    assert os.getpid() not in processes
+    assert np.concatenate([share for _, share in parts]).tolist() == list(range(101))
+
+
+def test_predict(cli, address, model, entry, tmp_path):
+    half = entry.halves[1]
+    cli("predict", model, half.path, "-o", tmp_path / "poses.star", "--scheduler", address)
+    found = cryorient.read_particles(tmp_path / "poses.star").poses
+    assert_same_poses(found, cryorient.predict(model, half).poses)
+
+
+def test_a_function_predicts_on_the_workers(address, entry):
+    here = os.getpid()
+
+    def predictor(images):
+        turned = np.where(images[:, :, 20, 20, None] > 0, np.eye(3), np.eye(3)[[1, 2, 0]])
+        return cryorient.Poses(turned, np.full((len(images), 2), os.getpid() != here))
+
+    alone, spread = (
+        cryorient.predict(predictor, entry.halves[0], scheduler=own).poses
+        for own in (None, address)
+    )
+    np.testing.assert_allclose(spread.rotations, alone.rotations, atol=1e-6)
+    assert spread.origins_angstrom.all()
+
+
+def test_reconstruct_takes_a_client_and_reads_one_image_here(address, entry, monkeypatch):
+    expected = cryorient.reconstruct(entry.halves[0], halves=True)
+    monkeypatch.delattr(SpectrumReader, "read")
+    with Client(address, set_as_default=False) as client:
+        found = cryorient.reconstruct(entry.halves[0], halves=True, scheduler=client)
+    assert_same_map(found.map, expected.map)
+    assert_same_map(found.half_maps[1], expected.half_maps[1])
+
+
+def test_evaluate(address, entry, estimator):
+    predictions = [cryorient.predict(estimator, half) for half in entry.halves]
+    alone, spread = (
+        cryorient.evaluate(entry, *predictions, scheduler=own).to_dict() for own in (None, address)
+    )
+    figures = [name for name, value in alone.items() if isinstance(value, float)]
+    assert len(figures) >= 15
+    for name in figures:
+        assert spread[name] == pytest.approx(alone[name], abs=2e-3)
+
+
+def test_screen(address, entry, model, tmp_path):
+    alone, spread = (
+        cryorient.screen(model, entry.halves[1].path, tmp_path / name, scheduler=own)[0]
+        for name, own in (("alone", None), ("spread", address))
+    )
+    assert spread["status"] == alone["status"]
+    assert spread["peak_sigma"] == pytest.approx(alone["peak_sigma"], rel=0.01)
+
+
+def test_classify(address, entry):
+    alone, spread = (cryorient.classify(entry.halves[0], scheduler=own) for own in (None, address))
+    np.testing.assert_allclose(spread.origins, alone.origins, atol=1e-4)
+    assert (spread.assignment.label == alone.assignment.label).all()
+    np.testing.assert_allclose(spread.averages, alone.averages, atol=0.01 * alone.averages.max())
+
+
+def test_a_killed_worker_changes_nothing(address, entry, tmp_path):
+    particles, mark, here = entry.halves[0], tmp_path / "killed", os.getpid()
+
+    class Doomed(cryorient.Particles):
+        """Ends the first worker that reads its images."""
+
+        def read(self, rows, *arguments):
+            if os.getpid() != here and not mark.exists():
+                mark.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().read(rows, *arguments)
+
+    doomed = object.__new__(Doomed)
+    vars(doomed).update(vars(particles[:]))
+    expected = cryorient.reconstruct(particles).map
+    assert_same_map(cryorient.reconstruct(doomed, scheduler=address).map, expected)
+    assert mark.exists()
+
+
+def test_a_stack_that_workers_cannot_see_is_named(address, project):
+    particles = cryorient.read_particles(project.write())
+    reader = SpectrumReader(particles)
+    for path in particles.files[1:]:
+        path.unlink()
+    with cryorient.running_on(scheduler=address), pytest.raises(cryorient.InputError, match="mrcs"):
+        list(map_shares("", lambda rows, _: reader.read(rows), np.arange(10)))
+
+
+def test_a_bad_address_is_refused(cli, entry, tmp_path):
+    command = ("reconstruct", entry.halves[0].path, "-o", tmp_path / "map.mrc")
+    assert "no Dask scheduler" in cli.refuses(*command, "--scheduler", "nonsense://127.0.0.1:1")
+    assert not list(tmp_path.iterdir())
