@@ -2,7 +2,6 @@
 
 import sys
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 from numba.cuda.simulator import kernel as simulator
@@ -85,7 +84,7 @@ class _Simulated:
 def simulate(kernel, count, arguments, monkeypatch):
     """Run a kernel's CUDA form, with a Python thread for each of the GPU's."""
     monkeypatch.setattr(cuda_lanes, "cuda", _Simulated())
-    monkeypatch.setattr(cuda_lanes, "private", SimpleNamespace(array=np.zeros))
+    monkeypatch.setattr(cuda_lanes, "thread", cuda_lanes.cuda)
     rebuilt = for_cuda(kernel.py_func, lambda function: function)
     launch = simulator.FakeCUDAKernel(lambda: rebuilt(count, *arguments), False)
     usual = sys.getswitchinterval()

@@ -12,7 +12,7 @@ from numba import cuda
 from cryorient.arrays import Array
 from cryorient.compute.lanes import WIDTH
 
-private = cuda.local
+thread = cuda
 
 
 def _task() -> int:

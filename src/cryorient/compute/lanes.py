@@ -6,7 +6,7 @@ states the arithmetic of one sample, and LLVM maps it onto whatever vector unit 
 index is checked. These functions exist only inside compiled code.
 
 A kernel whose first parameter counts its `tasks` runs on a GPU too, through `Device.run`. Such a
-kernel makes no arrays but `private` ones, and its `load` and `store` index every axis but the last.
+kernel makes no arrays but local ones, and its `load` and `store` index every axis but the last.
 """
 
 import logging
@@ -33,9 +33,10 @@ _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, WIDTH)
 _FAST = ("fast",)
 
-# `private.array(shape, dtype)` is small and of constant shape, for numbers that a task changes.
-private: Any = ModuleType("private")
-private.array = np.empty
+# `thread.local.array(shape, dtype)` has a small, constant shape, for numbers that a task changes.
+thread: Any = ModuleType("thread")
+thread.local = ModuleType("local")
+thread.local.array = np.empty
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.compute.devices import device_of
-from cryorient.compute.lanes import inline, kernel, private, scalar_tasks, tasks
+from cryorient.compute.lanes import inline, kernel, scalar_tasks, tasks, thread
 from cryorient.poses.likelihood.derivatives import linearise
 
 DROPPED = -1e30
@@ -116,8 +116,8 @@ def _climb(
     signals: Array,
 ) -> None:
     """One task for each candidate. `signals` gets the most log-likelihood that it could explain."""
-    step, hessian = private.array(5, np.float64), private.array((5, 5), np.float64)
-    rotation, origin = private.array((3, 3), np.float32), private.array(2, np.float32)
+    step, hessian = thread.local.array(5, np.float64), thread.local.array((5, 5), np.float64)
+    rotation, origin = thread.local.array((3, 3), np.float32), thread.local.array(2, np.float32)
     for task in tasks(count):
         image, c = divmod(task, contrasts.shape[1])
         if candidates.scores[image, c] <= DROPPED:
