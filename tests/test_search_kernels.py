@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,10 +10,12 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from cryorient.geometry import healpix_views, psi_angles, rotations_from_views
-from cryorient.maps.projection import slices
+from cryorient.imaging.disc import FourierDisc
+from cryorient.maps.projection import compact, padded_transform, slices
 from cryorient.poses.likelihood import templates
 from cryorient.poses.likelihood.derivatives import linearise
 from cryorient.poses.likelihood.fine import _solve, _turn, _turn_variance
+from cryorient.poses.likelihood.peaks import _rank, row_maxima
 from cryorient.poses.likelihood.plan import QUICK
 from cryorient.poses.likelihood.search import Search
 from cryorient.poses.likelihood.view_prior import NSIDE, fit_view_density, log_view_prior
@@ -139,3 +142,26 @@ def test_the_view_prior_finds_favoured_views_and_invents_none(entry):
     seen, mate, unseen = log_view_prior(density, np.array([[1, 0, 0], [-1, 0, 0], [0, 0, 1]]))
     assert min(seen, mate) > 2
     assert -2.5 < unseen < -2
+
+
+@numba.njit
+def rank(scores, maxima, threshold, heap):
+    return _rank(scores, maxima, threshold, heap)
+
+
+@given(st.integers(0, 1000), st.integers(1, 40), st.floats(-3, 3))
+def test_the_heap_ranks_as_a_sort_does(seed, most, threshold):
+    scores = np.random.default_rng(seed).normal(size=(1, 160)).astype(np.float32)
+    maxima, heap = row_maxima(scores)[0], np.empty(most, np.int64)
+    assert (maxima == scores.reshape(-1, 16).max(axis=1)).all()
+    expected = [cell for cell in np.argsort(-scores[0]) if float(scores[0, cell]) >= threshold]
+    assert heap[: rank(scores[0], maxima, threshold, heap)].tolist() == expected[:most]
+
+
+def test_a_compact_transform_gives_the_same_slices(estimator):
+    transform, disc = padded_transform(estimator.model_.reference), FourierDisc.of(40)
+    planes = Rotation.random(5, random_state=0).as_matrix()[:, :, :2]
+    exact, rough = (
+        slices(own, planes, disc.frequencies) for own in (transform, compact(transform))
+    )
+    assert 0 < np.linalg.norm(rough - exact) < 0.004 * np.linalg.norm(exact)

@@ -70,7 +70,7 @@ def test_particles_are_named_despite_junk_and_bad_centring(tmp_path, cli):
 
 
 def test_fine_asymmetry_in_particles_is_pseudo_symmetry(tmp_path):
-    atoms = with_one_subunit_changed(molecule("C4"), 4, 5.0)
+    atoms = with_one_subunit_changed(molecule("C4"), 4, 3.0)
     found = cryorient.find_symmetry(picks(atoms, tmp_path, count=1200, snr=1.0))
     assert (found.group, found.pseudo_symmetry) == ("C1", "C4")
 

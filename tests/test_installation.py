@@ -1,0 +1,45 @@
+"""Compiled kernels are kept, wherever the package lies."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cryorient
+
+SCRIPT = """
+import numpy as np
+from cryorient.poses.likelihood.peaks import _row_maxima, row_maxima
+print(row_maxima(np.ones((1, 16), np.float32)).item(), len(_row_maxima.stats.cache_hits))
+"""
+
+
+@pytest.fixture
+def run_unwritable(tmp_path):
+    """Runs the script from a copy whose cache folders are files, which stops root too."""
+    copy = tmp_path / "site" / "cryorient"
+    shutil.copytree(Path(cryorient.__file__).parent, copy, ignore=lambda *_: ["__pycache__"])
+    for package in list(copy.rglob("__init__.py")):
+        package.with_name("__pycache__").touch()
+
+    def run(home):
+        variables = {"PYTHONPATH": str(copy.parent), "HOME": str(home), "PATH": os.environ["PATH"]}
+        command = [sys.executable, "-c", SCRIPT]
+        return subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+
+    return run
+
+
+def test_a_read_only_installation_caches_in_the_home_folder(run_unwritable, tmp_path):
+    assert [run_unwritable(tmp_path).stdout for _ in range(2)] == ["1.0 0\n", "1.0 1\n"]
+    assert list((tmp_path / ".cache").rglob("*_row_maxima*"))
+
+
+def test_with_nowhere_to_cache_it_still_runs_and_says_what_to_set(run_unwritable, tmp_path):
+    (tmp_path / "file").touch()
+    done = run_unwritable(tmp_path / "file")
+    assert done.stdout == "1.0 0\n"
+    assert done.stderr.count("NUMBA_CACHE_DIR") == 1
