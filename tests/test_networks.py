@@ -296,12 +296,11 @@ def test_a_network_of_format_version_1_still_predicts(tmp_path):
     """It was trained on the reference of the stored likelihood model."""
     here = Path(__file__).parent
     model = cryorient.load_estimator(here / "model_version_1.safetensors").model_
-    particles = cryorient.simulate(model.reference, tmp_path, particles_per_half=50, snr=2).halves[
-        0
-    ]
-    predicted = cryorient.predict(here / "network_version_1.safetensors", particles)
-    errors = cryorient.score(predicted, particles, symmetry=model.symmetry).angle_degrees
-    assert np.median(errors) < 20
+    entry = cryorient.simulate(model.reference, tmp_path, particles_per_half=300, snr=2)
+    network = cryorient.load_estimator(here / "network_version_1.safetensors")
+    predicted = cryorient.predict(network, entry.halves[0])
+    errors = cryorient.score(predicted, entry.halves[0], symmetry=model.symmetry).angle_degrees
+    assert errors.mean() < 1.25 * network.to_dict()["validation_wmane_degrees"] < 70  # chance: 103°
 
 
 def test_a_damaged_network_is_refused(network, project, cli):

@@ -47,7 +47,7 @@ class Training:
 
     epochs: int | None = None
     batch_size: int = 64
-    learning_rate: float = 1e-2
+    learning_rate: float = 3e-3
     weight_decay: float = 0.05
     schedule: Literal["cycle", "plateau"] = "cycle"
     patience: int = 100
