@@ -87,24 +87,29 @@ def _fill_terms(
 
 
 @inline
-def _add_order(sums: Quad, terms: Array, waves: Array, psi: int, m: int) -> Quad:
-    cos, sin = waves[np.uint64(psi), np.uint64(m), 0], waves[np.uint64(psi), np.uint64(m), 1]
-    return (
-        sums[0] + load(terms, (m, 0)) * cos,
-        sums[1] + load(terms, (m, 1)) * sin,
-        sums[2] + load(terms, (m, 2)) * cos,
-        sums[3] + load(terms, (m, 3)) * sin,
-    )
+def _sums(terms: Array, waves: Array, psi: int, first: int, last: int, part: int) -> Quad:
+    """With cosines or sines: for the views and their opposites, at an angle and at the next.
+
+    Twice as many sums at once would not fit in the registers of a processor without AVX-512.
+    """
+    a = b = c = d = spread(0)
+    for m in range(np.uint64(first), np.uint64(last)):
+        direct, opposite = load(terms, (m, part)), load(terms, (m, 2 + part))
+        here, after = waves[np.uint64(psi), m, part], waves[np.uint64(psi + 1), m, part]
+        a, b, c, d = (
+            a + direct * here,
+            b + opposite * here,
+            c + direct * after,
+            d + opposite * after,
+        )
+    return a, b, c, d
 
 
 @inline
 def _series(terms: Array, waves: Array, psi: int, first: int, last: int) -> tuple[Quad, Quad]:
     """Cosine and sine sums over some orders, for the views and their opposites, at two angles."""
-    here = next_angle = (spread(0), spread(0), spread(0), spread(0))
-    for m in range(first, last):
-        here = _add_order(here, terms, waves, psi, m)
-        next_angle = _add_order(next_angle, terms, waves, psi + 1, m)
-    return here, next_angle
+    cos, sin = _sums(terms, waves, psi, first, last, 0), _sums(terms, waves, psi, first, last, 1)
+    return (cos[0], sin[0], cos[1], sin[1]), (cos[2], sin[2], cos[3], sin[3])
 
 
 @inline
