@@ -15,6 +15,7 @@ from pathlib import Path
 
 import classes
 import commands
+import limits
 import scaling
 import tables
 from timing import CRYORIENT, MPIRUN, REFEREE, run, timed
@@ -88,6 +89,8 @@ def measure(name, out, arguments):
         return tables.compare(out)
     if name == "betagal-picks":
         return classes.experimental(out)
+    if name == "limits":
+        return limits.measure(arguments.seed)
     if name == "scaling":
         return scaling.measure(arguments.seed, out)
     entry = Path(arguments.work or out).resolve() / name
@@ -106,14 +109,17 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     usual = SHARED if REFEREE.exists() else []
-    parser.add_argument("cases", nargs="*", default=[*usual, *SIMULATED, "scaling", "tables"])
+    parser.add_argument(
+        "cases", nargs="*", default=[*usual, *SIMULATED, "scaling", "limits", "tables"]
+    )
     parser.add_argument("--cesped", type=Path, help="the Python of an environment with cesped")
     parser.add_argument("--aspire", type=Path, help="the Python of an environment with ASPIRE")
     parser.add_argument("--work", type=Path, help="keep the cases here, and reuse them")
     fresh = random.randrange(10**6)
     parser.add_argument("--seed", type=int, default=fresh, help="of simulated cases; a new one")
     arguments = parser.parse_args()
-    if set(arguments.cases) != {"tables"} and not shutil.which("relion_reconstruct_mpi"):
+    beside_relion = set(arguments.cases) - {"scaling", "limits", "tables"}
+    if beside_relion and not shutil.which("relion_reconstruct_mpi"):
         parser.error("RELION is needed: apt-get install --no-install-recommends relion openmpi-bin")
     sys.stdout.reconfigure(line_buffering=True)
     print(f"seed {arguments.seed}")
