@@ -1,5 +1,6 @@
 """`demo`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from cryorient.workflows.poses import train
 from cryorient.workflows.screening import SUMMARY_FILES, screen
 from cryorient.workflows.simulation import simulate
 from cryorient.workflows.symmetry import SYMMETRY_FILES, find_symmetry
+
+log = logging.getLogger(__name__)
 
 # For each job beside the benchmark: its folder, its files, and the text of the link to its report.
 OTHER_JOBS = {
@@ -32,10 +35,14 @@ def demo(
     ]
     check_targets(files_in(output, BENCHMARK_FILES) + targets, overwrite)
 
+    log.info("1 of 5: making up a molecule, and images of it")
     entry = simulate(None, folder / "entry", symmetry="C3", box=80, snr=0.03, **shared)
     first, second = entry.halves
+    log.info("2 of 5: class averages")
     classify(first, folder / "classes", **shared)
+    log.info("3 of 5: the point group")
     find_symmetry(first, folder / "symmetry", **shared)
+    log.info("4 of 5: a screen for a ligand")
     bound = simulate(
         folder / "entry" / "truth.mrc",
         folder / "with_ligand",
@@ -50,5 +57,6 @@ def demo(
     )
     model = train(first, seed=seed, threads=threads)
     screen(model, [second.path, bound.halves[0].path], folder / "screen", **shared)
+    log.info("5 of 5: the CESPED benchmark")
     links = {text: f"{job}/report.html" for job, (_, text) in OTHER_JOBS.items()}
     return benchmark(entry, output, links=links, **shared)
