@@ -2,7 +2,9 @@
 
 import sys
 
-from timing import CRYORIENT, run, timed
+from timing import CRYORIENT, run
+
+LONG_SECONDS, MANY = 8, 10_000
 
 # The time is the call's own, with the function imported. Memory is that of the process.
 CALL = """
@@ -48,7 +50,9 @@ def measure(entry, group, particles, box, out):
     for name, (arguments, options, output) in jobs(entry, group, particles, box, out).items():
         flags = [word for key, value in options.items() for word in (f"--{key}", value)]
         flags += ["-o", output, "--overwrite"] if output else []
-        command = timed([*CRYORIENT, name, *arguments, *flags])
+        command = run([*CRYORIENT, name, *arguments, *flags])
+        if command.seconds < LONG_SECONDS or particles < MANY:  # it may have had to compile
+            command = run([*CRYORIENT, name, *arguments, *flags])
         options = {key.replace("particles", "particles_per_half"): v for key, v in options.items()}
         code = CALL.format(
             function=name.replace("symmetry", "find_symmetry"),
