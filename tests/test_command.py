@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,7 +129,9 @@ def test_a_job_too_large_for_memory_is_refused_with_the_remedy(project, cli, mon
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_job_leaves_nothing_that_looks_complete(number, tmp_path):
     command = [*COMMAND, "simulate", "-o", tmp_path / "out", "--particles", "200000", "--box", "32"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background jobs inherit an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         assert process.stderr.readline().startswith("Simulating")
         process.send_signal(number)
         assert "Traceback" not in process.stderr.read()
