@@ -1,7 +1,7 @@
 """Score predictions for both halves of an entry, by their poses and by the maps that they give."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.cesped.entry import Entry
+from cryorient.geometry import Poses
 from cryorient.maps.fsc import THRESHOLDS, MapComparison, compare_maps
 from cryorient.maps.inversion import invert
 from cryorient.maps.masks import automatic_mask
@@ -141,20 +142,23 @@ class Evaluation:
 
 def evaluate_predictions(
     entry: Entry,
-    predictions: Sequence[Particles],
+    predictions: Iterable[Particles],
     prediction_type: str,
     *,
     confidence_weights: bool,
     box: int | None,
 ) -> Evaluation:
-    """Each image is read once, for both the true and the predicted map."""
+    """Each image is read once, for both the true and the predicted map.
+
+    The predictions' tables are not kept, so pass an iterator to have only one in memory.
+    """
     group = entry.symmetry
-    matches = [
-        MatchedPrediction.of(*pair, prediction_type)
-        for pair in zip(predictions, entry.halves, strict=True)
-    ]
-    errors = tuple(match.errors(group) for match in matches)
-    poses = [(match.truth.poses, match.completed_poses()) for match in matches]
+
+    def compare(predicted: Particles, truth: Particles) -> tuple[PoseErrors, tuple[Poses, Poses]]:
+        match = MatchedPrediction.of(predicted, truth, prediction_type)
+        return match.errors(group), (truth.poses, match.completed_poses())
+
+    errors, poses = zip(*map(compare, predictions, entry.halves), strict=True)
     grid = entry.halves[0].grid.with_box(box)
     readers = [SpectrumReader(half, grid) for half in entry.halves]
     mask = read_mask(entry.mask_path, grid) if entry.mask_path else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 
 from cryorient.errors import InputError
 
@@ -15,6 +16,7 @@ def available_bytes() -> int:
 
 def require_memory(needed_bytes: float, job: str, remedy: str) -> None:
     """Raise InputError, naming the remedy, unless `needed_bytes` are available."""
+    pa.default_memory_pool().release_unused()  # parsing a table takes several times its size
     available = available_bytes()
     if needed_bytes > available:
         raise InputError(

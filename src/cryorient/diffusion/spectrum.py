@@ -31,8 +31,13 @@ def leading_eigenpairs(
     if size <= max(DENSE_UP_TO, 3 * width):
         values, vectors = np.linalg.eigh(matrix.toarray().astype(float))
         return values[::-1][:count].clip(-1, 1), vectors[:, ::-1][:, :count].astype(np.float32)
-    rows = matrix.tocsr()
-    operator = (rows.indptr.astype(np.uint64), rows.indices.astype(np.uint32), rows.data)
+    axes = tuple(range(matrix.blocksize[0]))  # a tuple's length is known when the kernel compiles
+    operator = (
+        matrix.indptr.astype(np.uint64),
+        matrix.indices.astype(np.uint32),
+        matrix.data,
+        axes,
+    )
     vectors = np.random.default_rng(seed).standard_normal((size, width), np.float32)
     unwanted_below, highest = 0.3, 1.0
     for _ in range(MOST_ROUNDS):
@@ -66,21 +71,25 @@ def _orthonormalised(vectors: Array) -> Array:
 def _step(
     starts: Array,
     columns: Array,
-    values: Array,
+    blocks: Array,
+    axes: tuple[int, ...],
     x: Array,
     y: Array,
     scale: float,
     centre: float,
     back: float,
 ) -> Array:
-    """scale·(A − centre)·x − back·y, for A in compressed rows."""
-    out = np.empty_like(x)
-    for row in range(len(x)):
+    """scale·(A − centre)·x − back·y, for A in compressed rows of blocks (·, d, d)."""
+    out, d = np.empty_like(x), np.uint64(len(axes))
+    for row in range(np.uint64(len(x))):
+        node, within = divmod(row, d)
         for first in range(0, x.shape[1], 2 * WIDTH):
             low, high = spread(0), spread(0)
-            for entry in range(starts[row], starts[row + 1]):
-                low += load(x, (columns[entry], first)) * values[entry]
-                high += load(x, (columns[entry], first + WIDTH)) * values[entry]
+            for entry in range(starts[node], starts[node + np.uint64(1)]):
+                for across in range(d):
+                    column, value = columns[entry] * d + across, blocks[entry, within, across]
+                    low += load(x, (column, first)) * value
+                    high += load(x, (column, first + WIDTH)) * value
             for at, product in ((first, low), (first + WIDTH, high)):
                 store(
                     out,

@@ -17,7 +17,7 @@ from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 
 CHARACTERS_PER_READ = 1 << 21
-ROWS_PER_PIECE = 20_000
+ROWS_PER_PIECE = 5000
 BYTES_PER_CHARACTER = 3
 
 # A quote closes only before white space, and # starts a comment only at the start of a value.

@@ -56,8 +56,9 @@ def evaluate(
         box: resample the images to this many pixels.
     """
     with running_on(threads, device, scheduler):
-        entry, predictions = as_entry(entry), [as_particles(half0), as_particles(half1)]
-        inputs = [*entry.files, *(prediction.path for prediction in predictions)]
+        entry, given = as_entry(entry), (half0, half1)
+        inputs = [*entry.files, *(p.path if isinstance(p, Particles) else Path(p) for p in given)]
+        predictions = map(as_particles, given)
         with staged(
             files_in(output, EVALUATION_FILES), overwrite=overwrite, inputs=inputs
         ) as drafts:
