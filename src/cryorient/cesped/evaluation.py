@@ -154,35 +154,38 @@ def evaluate_predictions(
     """
     group = entry.symmetry
 
-    def compare(predicted: Particles, truth: Particles) -> tuple[PoseErrors, tuple[Poses, Poses]]:
+    def compare(predicted: Particles, truth: Particles) -> tuple[PoseErrors, list[Poses]]:
         match = MatchedPrediction.of(predicted, truth, prediction_type)
-        return match.errors(group), (truth.poses, match.completed_poses())
+        return match.errors(group), [truth.read_poses(), match.completed_poses()]
 
     errors, poses = zip(*map(compare, predictions, entry.halves), strict=True)
+    aligned = [p.aligned_resolution_angstrom for _, p in poses if p.aligned_resolution_angstrom]
+    is_weighted = confidence_weights and any(p.confidence is not None for _, p in poses)
+    true_views = np.concatenate([p.rotations[:, :, 2] for p, _ in poses], dtype=np.float32)
     grid = entry.halves[0].grid.with_box(box)
     readers = [SpectrumReader(half, grid) for half in entry.halves]
     mask = read_mask(entry.mask_path, grid) if entry.mask_path else None
 
-    maps = []
-    for reader, pair in zip(readers, poses, strict=True):
+    def maps(reader: SpectrumReader, pair: list[Poses]) -> list[Map]:
         targets = [Target(p, p.weights if confidence_weights else np.ones(len(p))) for p in pair]
-        maps.append([invert(sums, group) for sums in backproject(reader, targets, group)])
-    true, predicted = (HalfMaps(*halves) for halves in zip(*maps, strict=True))
+        pair.clear()  # so that they are freed before the next half
+        return [invert(sums, group) for sums in backproject(reader, targets, group)]
+
+    true, predicted = map(HalfMaps, *map(maps, readers, poses))
     if mask is None:
         log.warning("%s: has no mask.mrc, so a mask is made from the true map", entry.folder)
         mask = automatic_mask(true.mean)
-    aligned = [p.aligned_resolution_angstrom for _, p in poses if p.aligned_resolution_angstrom]
     return Evaluation(
         entry_name=entry.name,
         errors=errors,
-        true_views=np.concatenate([p.rotations[:, :, 2] for p, _ in poses]),
+        true_views=true_views,
         true_maps=true,
         predicted_maps=predicted,
         mask=mask,
         mask_source=str(entry.mask_path or "automatic"),
         masked=MapScores.of(true, predicted, mask),
         unmasked=MapScores.of(true, predicted, None),
-        confidence_weights=confidence_weights and any(p.confidence is not None for _, p in poses),
+        confidence_weights=is_weighted,
         aligned_resolution_angstrom=min(aligned, default=None),
         unusable_particles=sum(int(reader.unusable.sum()) for reader in readers),
     )

@@ -16,7 +16,8 @@ def available_bytes() -> int:
 
 def require_memory(needed_bytes: float, job: str, remedy: str) -> None:
     """Raise InputError, naming the remedy, unless `needed_bytes` are available."""
-    pa.default_memory_pool().release_unused()  # parsing a table takes several times its size
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):  # Arrow's heap and malloc's
+        pool.release_unused()
     available = available_bytes()
     if needed_bytes > available:
         raise InputError(

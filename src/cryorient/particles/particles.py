@@ -142,6 +142,10 @@ class Particles:
     @cached_property
     def poses(self) -> Poses:
         """Rotations, origins (zero if the table has none) and `rlnParticleFigureOfMerit`."""
+        return self.read_poses()
+
+    def read_poses(self) -> Poses:
+        """`poses`, without keeping a copy."""
         if self._aligned_in_2d:
             raise InputError(
                 f"{self.path}: poses are missing: it has only the angles of a 2D classification"
