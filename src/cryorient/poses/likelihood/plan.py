@@ -44,7 +44,7 @@ class Effort(NamedTuple):
 
 SCOUTING = Effort(25, 0.45, smallest_radius=6, angular_loss=0.12, shift_loss=0.08)
 QUICK = Effort(80, 0.68, smallest_radius=12, angular_loss=0.08, shift_loss=0.1)
-THOROUGH = Effort(160, 0.86, smallest_radius=16, angular_loss=0.09, shift_loss=0.07)
+THOROUGH = Effort(160, 0.86, smallest_radius=16, angular_loss=0.11, shift_loss=0.1)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ Funnel = Sequence[tuple[float, int, int, float]]
 NARROW_FUNNEL: Funnel = ((0, 1, 8, 6), (0.35, 1, 4, 5), (0.7, 1, 2, 4), (1, 1, 2, 4), (1, 3, 2, 8))
 WIDE_FUNNEL: Funnel = ((0, 1, 20, 9), (0.5, 1, 10, 8), (0.5, 1, 5, 7), (1, 2, 3, 5), (1, 3, 3, 8))
 LOCAL_CANDIDATES, NARROW_CANDIDATES, WIDE_CANDIDATES = 4, 16, 48
-MARGIN_SHARE, TOLERANCE = 0.02, 0.25
+MARGIN_SHARE, TOLERANCE = 0.02, 0.5
 
 
 @dataclass(frozen=True)
