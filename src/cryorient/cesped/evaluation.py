@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -156,12 +156,15 @@ def evaluate_predictions(
 
     def compare(predicted: Particles, truth: Particles) -> tuple[PoseErrors, list[Poses]]:
         match = MatchedPrediction.of(predicted, truth, prediction_type)
-        return match.errors(group), [truth.read_poses(), match.completed_poses()]
+        return match.errors(group), [
+            _compact(truth.read_poses()),
+            _compact(match.completed_poses()),
+        ]
 
     errors, poses = zip(*map(compare, predictions, entry.halves), strict=True)
     aligned = [p.aligned_resolution_angstrom for _, p in poses if p.aligned_resolution_angstrom]
     is_weighted = confidence_weights and any(p.confidence is not None for _, p in poses)
-    true_views = np.concatenate([p.rotations[:, :, 2] for p, _ in poses], dtype=np.float32)
+    true_views = np.concatenate([p.rotations[:, :, 2] for p, _ in poses])
     grid = entry.halves[0].grid.with_box(box)
     readers = [SpectrumReader(half, grid) for half in entry.halves]
     mask = read_mask(entry.mask_path, grid) if entry.mask_path else None
@@ -189,3 +192,9 @@ def evaluate_predictions(
         aligned_resolution_angstrom=min(aligned, default=None),
         unusable_particles=sum(int(reader.unusable.sum()) for reader in readers),
     )
+
+
+def _compact(poses: Poses) -> Poses:
+    """In float32, which is all that back-projection uses."""
+    rotations, origins = (a.astype(np.float32) for a in (poses.rotations, poses.origins_angstrom))
+    return replace(poses, rotations=rotations, origins_angstrom=origins)
