@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _requested: ContextVar[int | None] = ContextVar("threads", default=None)
+_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
 _blas = cache(ThreadpoolController)
 
 
@@ -41,6 +42,17 @@ def use_threads(threads: int | None) -> Iterator[None]:
         _requested.reset(token)
 
 
+@contextmanager
+def same_threads() -> Iterator[None]:
+    """Run the block's maps on one pool. Threads that come and go each leave a heap behind."""
+    with ThreadPoolExecutor(thread_count()) as pool:
+        token = _pool.set(pool)
+        try:
+            yield
+        finally:
+            _pool.reset(token)
+
+
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`[function(item) for item in items]` on a pool of threads, each with one BLAS thread.
 
@@ -52,7 +64,9 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> l
             return list(map(function, items))
         context = copy_context()
         context.run(_requested.set, max(thread_count() // len(items), 1))
-        with ThreadPoolExecutor(thread_count()) as pool:
+        context.run(_pool.set, None)  # a task must not wait for its own pool
+        kept = _pool.get()
+        with nullcontext(kept) if kept else ThreadPoolExecutor(thread_count()) as pool:
             return list(pool.map(lambda item: context.copy().run(function, item), items))
 
 

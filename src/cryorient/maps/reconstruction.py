@@ -13,7 +13,7 @@ from cryorient.compute.devices import CPU, Device, choose_device
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.memory import require_memory
 from cryorient.compute.progress import Advance
-from cryorient.compute.threads import parallel_map, split
+from cryorient.compute.threads import parallel_map, same_threads, split
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, rotations_from_euler
 from cryorient.imaging import Grid
@@ -127,6 +127,7 @@ def backproject(
     return all_sums
 
 
+@same_threads()
 def _sum_share(
     reader: SpectrumReader, targets: Sequence[Target], rows: Array, advance: Advance
 ) -> tuple[list[FourierSums], Array]:
