@@ -179,3 +179,11 @@ def test_numbers_are_written_so_that_others_read_them(tmp_path, values):
 def test_text_that_star_cannot_hold_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot be written"):
         write_star(tmp_path / "t.star", [Block("b", pa.table({"x": ["a\ndata_b"]}))])
+
+
+def test_the_only_optics_group_serves_no_particle_of_another(tmp_path):
+    path = tmp_path / "particles.star"
+    optics = "data_optics\nloop_\n_rlnOpticsGroup\n_rlnVoltage\n1 300\n"
+    path.write_text(optics + "data_particles\nloop_\n_rlnImageName\n_rlnOpticsGroup\n1@a.mrcs 2\n")
+    with pytest.raises(cryorient.InputError, match="optics group 2"):
+        cryorient.read_particles(path).metadata.numbers("rlnVoltage")

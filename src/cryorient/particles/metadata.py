@@ -86,10 +86,10 @@ class Metadata:
         """(n,) values from the particle table, or else from the optics table, or the default."""
         if label in self.rows.column_names:
             return as_numbers(self.path, self.rows, label)
-        values = self.group_numbers(label, default)
-        if len(values) == 1 or label not in self:
-            return np.broadcast_to(values[0], len(self))
-        return values[self.group_index]
+        if label not in self and default is not None:
+            return np.broadcast_to(float(default), len(self))
+        values, index = self.group_numbers(label), self.group_index
+        return values[index] if len(values) > 1 else np.broadcast_to(values, index.shape)
 
     def group_numbers(self, label: str, default: float | None = None) -> Array:
         """(groups,) values from the optics table, or the default."""
