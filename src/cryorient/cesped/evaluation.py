@@ -169,12 +169,12 @@ def evaluate_predictions(
     readers = [SpectrumReader(half, grid) for half in entry.halves]
     mask = read_mask(entry.mask_path, grid) if entry.mask_path else None
 
-    def maps(reader: SpectrumReader, pair: list[Poses]) -> list[Map]:
+    maps = []
+    for reader, pair in zip(readers, poses, strict=True):
         targets = [Target(p, p.weights if confidence_weights else np.ones(len(p))) for p in pair]
         pair.clear()  # so that they are freed before the next half
-        return [invert(sums, group) for sums in backproject(reader, targets, group)]
-
-    true, predicted = map(HalfMaps, *map(maps, readers, poses))
+        maps.append([invert(sums, group) for sums in backproject(reader, targets, group)])
+    true, predicted = (HalfMaps(*halves) for halves in zip(*maps, strict=True))
     if mask is None:
         log.warning("%s: has no mask.mrc, so a mask is made from the true map", entry.folder)
         mask = automatic_mask(true.mean)
