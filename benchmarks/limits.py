@@ -6,13 +6,13 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 import cryorient
+from cryorient.alignment.derivatives import linearise
 from cryorient.compute.lanes import WIDTH
 from cryorient.imaging import Grid
 from cryorient.imaging.disc import FourierDisc
 from cryorient.imaging.steerable import Layout, in_blocks
-from cryorient.maps.backprojection import FourierSums
 from cryorient.maps.projection import compact, padded_transform
-from cryorient.poses.likelihood.derivatives import linearise
+from cryorient.reconstruction.accumulator import FourierSums
 
 BOX = 128
 

@@ -14,11 +14,11 @@ import numpy as np
 
 import cryorient
 from cryorient.imaging import Grid
-from cryorient.maps.molecules import Molecule, generate_molecule
-from cryorient.maps.simulation import Microscope
-from cryorient.particles.mrc import write_stack
+from cryorient.io.mrc import write_stack
+from cryorient.io.star import with_columns
 from cryorient.particles.relion import write_relion
-from cryorient.particles.star import with_columns
+from cryorient.simulation.microscope import Microscope
+from cryorient.simulation.molecules import Molecule, generate_molecule
 
 GROUPS = ("C1", "C2", "C3", "C5", "D2", "D4", "T", "O")
 SNRS, COUNTS = (0.01, 0.03, 0.1), (1000, 5000)

@@ -9,7 +9,7 @@ from distributed import Client, LocalCluster
 
 import cryorient
 from cryorient.compute.cluster import map_shares
-from cryorient.particles.spectra import SpectrumReader
+from cryorient.particles.fourier import FourierReader
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_a_function_predicts_on_the_workers(address, entry):
 
 def test_reconstruct_takes_a_client_and_reads_one_image_here(address, entry, monkeypatch):
     expected = cryorient.reconstruct(entry.halves[0], halves=True)
-    monkeypatch.delattr(SpectrumReader, "read")
+    monkeypatch.delattr(FourierReader, "read")
     with Client(address, set_as_default=False) as client:
         found = cryorient.reconstruct(entry.halves[0], halves=True, scheduler=client)
     assert_same_map(found.map, expected.map)
@@ -123,7 +123,7 @@ def test_a_killed_worker_changes_nothing(address, entry, tmp_path):
 
 def test_a_stack_that_workers_cannot_see_is_named(address, project):
     particles = cryorient.read_particles(project.write())
-    reader = SpectrumReader(particles)
+    reader = FourierReader(particles)
     for path in particles.files[1:]:
         path.unlink()
     with cryorient.running_on(scheduler=address), pytest.raises(cryorient.InputError, match="mrcs"):

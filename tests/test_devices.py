@@ -20,9 +20,9 @@ from cryorient.compute import devices
 from cryorient.compute.cuda import built
 from cryorient.compute.devices import CPU, choose_device, for_each_array
 from cryorient.geometry import healpix_views, point_group
-from cryorient.symmetry import expectation
-from cryorient.symmetry.abinitio import marching, maximise
-from cryorient.symmetry.sample import draw_sample
+from cryorient.initial_model import expectation
+from cryorient.initial_model.abinitio import marching, maximise
+from cryorient.initial_model.sample import draw_sample
 
 KERNELS = (
     *("shift_spectra", "score_cells", "best_over_angles", "_row_maxima", "_pick_peaks"),

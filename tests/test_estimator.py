@@ -11,7 +11,7 @@ from scipy import ndimage
 
 import cryorient
 from cryorient import Estimator, InputError, LikelihoodEstimator
-from cryorient.poses.likelihood.adaptation import adapt
+from cryorient.alignment.adaptation import adapt
 
 
 def figures(estimator, star, group="C2"):

@@ -12,7 +12,7 @@ import cryorient
 
 SCRIPT = """
 import numpy as np
-from cryorient.poses.likelihood.peaks import _row_maxima, row_maxima
+from cryorient.alignment.peaks import _row_maxima, row_maxima
 print(row_maxima(np.ones((1, 16), np.float32)).item(), len(_row_maxima.stats.cache_hits))
 """
 

@@ -14,12 +14,12 @@ import cryorient
 from cryorient import InputError, Map, point_group
 from cryorient.imaging import Grid
 from cryorient.imaging.disc import FourierDisc
-from cryorient.maps.backprojection import MARGIN, FourierSums
 from cryorient.maps.denoising import denoise
 from cryorient.maps.fsc import FscCurve
-from cryorient.maps.inversion import invert
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.projection import padded_transform, slices
+from cryorient.reconstruction.accumulator import MARGIN, FourierSums
+from cryorient.reconstruction.inversion import invert
 
 
 def random_batch(box, count, seed):

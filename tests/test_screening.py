@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from scipy import special
 
 import cryorient
+from cryorient.alignment import junk
+from cryorient.alignment.matching import likely_particles
+from cryorient.alignment.search import Search
 from cryorient.imaging import distance_from_centre, soft_edge
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.postprocessing import HalfMaps
-from cryorient.poses.likelihood import junk
-from cryorient.poses.likelihood.matching import likely_particles
-from cryorient.poses.likelihood.search import Search
 from cryorient.screening.arrivals import arrivals
 from cryorient.workflows import screening
 

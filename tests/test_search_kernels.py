@@ -9,16 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
+from cryorient.alignment import templates
+from cryorient.alignment.derivatives import linearise
+from cryorient.alignment.gauss_newton import _solve, _turn, _turn_variance
+from cryorient.alignment.peaks import _rank, row_maxima
+from cryorient.alignment.plan import QUICK
+from cryorient.alignment.search import Search
+from cryorient.alignment.view_prior import NSIDE, fit_view_density, log_view_prior
 from cryorient.geometry import healpix_views, psi_angles, rotations_from_views
 from cryorient.imaging.disc import FourierDisc
 from cryorient.maps.projection import compact, padded_transform, slices
-from cryorient.poses.likelihood import templates
-from cryorient.poses.likelihood.derivatives import linearise
-from cryorient.poses.likelihood.fine import _solve, _turn, _turn_variance
-from cryorient.poses.likelihood.peaks import _rank, row_maxima
-from cryorient.poses.likelihood.plan import QUICK
-from cryorient.poses.likelihood.search import Search
-from cryorient.poses.likelihood.view_prior import NSIDE, fit_view_density, log_view_prior
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from projects import MICROSCOPE, ORIGINS, assert_same_map, block_text, map_of
 
 import cryorient
 from cryorient import InputError
-from cryorient.particles import star
-from cryorient.particles.star import Block, read_star, write_star
+from cryorient.io import star
+from cryorient.io.star import Block, read_star, write_star
 
 GENERAL = "# version 50001\ndata_general\n\n_rlnTomoSubTomosAre2DStacks 0\n"
 

@@ -11,11 +11,11 @@ from test_symmetry_kernels import placed
 import cryorient
 from cryorient.geometry import point_group
 from cryorient.imaging import Grid
-from cryorient.maps.molecules import Molecule, generate_molecule
-from cryorient.maps.simulation import Microscope
-from cryorient.particles.mrc import write_stack
+from cryorient.io.mrc import write_stack
+from cryorient.io.star import with_columns
 from cryorient.particles.relion import write_relion
-from cryorient.particles.star import with_columns
+from cryorient.simulation.microscope import Microscope
+from cryorient.simulation.molecules import Molecule, generate_molecule
 
 
 def molecule(name, seed=0):

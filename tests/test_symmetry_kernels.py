@@ -8,16 +8,16 @@ from scipy import special
 from scipy.spatial.transform import Rotation
 
 import cryorient
+from cryorient.alignment.pose_sampling import CONTRAST_PRECISION
 from cryorient.geometry import healpix_views, point_group, psi_angles, rotations_from_views
 from cryorient.geometry.coverage import view_coverage
 from cryorient.geometry.subgroups import contains, maximal_subgroups, rotation_axes
 from cryorient.imaging import Grid
-from cryorient.maps.molecules import Molecule, generate_molecule
+from cryorient.initial_model import expectation
+from cryorient.initial_model.abinitio import marching, maximise
+from cryorient.initial_model.sample import draw_sample
 from cryorient.maps.projection import padded_transform, slices
-from cryorient.symmetry import expectation
-from cryorient.symmetry.abinitio import marching, maximise
-from cryorient.symmetry.draws import CONTRAST_PRECISION
-from cryorient.symmetry.sample import draw_sample
+from cryorient.simulation.molecules import Molecule, generate_molecule
 
 names = st.one_of(
     st.sampled_from(["T", "O", "I"]),

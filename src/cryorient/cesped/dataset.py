@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from cryorient.arrays import Array, PathArg
-from cryorient.cesped.additions import add_halves
 from cryorient.cesped.catalogue import (
     PUBLISHED,
     USUAL_FOLDER,
@@ -19,15 +18,15 @@ from cryorient.cesped.catalogue import (
     local_halves,
 )
 from cryorient.cesped.downloads import download_entry
-from cryorient.cesped.entry import symmetry_for
 from cryorient.cesped.images import CespedImages
+from cryorient.cesped.local_entries import add_halves
 from cryorient.compute.extras import require_extra
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import euler_from_rotations, point_group, rotations_from_euler
+from cryorient.io.star import with_columns
 from cryorient.particles import Particles, read_particles
 from cryorient.particles.metadata import ANGLES, CONFIDENCE, ORIGINS, ORIGINS_IN_PIXELS
-from cryorient.particles.star import with_columns
 from cryorient.poses.functions import are_rotations
 
 require_extra("neural", "torch")
@@ -73,7 +72,7 @@ class ParticlesDataset(Dataset[Item]):
         stack, _, table = half_files(root / targetName, halfset)
         self.datadir, self.starFname, self.stackFname = str(table.parent), str(table), str(stack)
         self.particles = particles = _open_half(root, str(targetName), halfset)
-        self._group = symmetry_for(particles, None)
+        self._group = particles.point_group(None)
         self._images = CespedImages(
             particles,
             particles.grid.box if image_size is None else image_size,

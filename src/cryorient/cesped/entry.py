@@ -1,9 +1,6 @@
 """A CESPED entry: a folder with `particles_h.star` and `info_h.json` for halves 0 and 1."""
 
-import json
-import logging
 import os
-import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,9 +9,8 @@ from cryorient.cesped.catalogue import PUBLISHED, benchmark_folder
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.particles import Particles, read_particles
+from cryorient.particles.entry_info import declared_symmetry
 from cryorient.particles.reading import Contrast
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,26 +86,3 @@ def _find_folder(given: Path, benchmark_dir: PathArg | None) -> Path:
 
 def as_entry(source: Entry | PathArg) -> Entry:
     return source if isinstance(source, Entry) else read_entry(source)
-
-
-def symmetry_for(particles: Particles, stated: str | PointGroup | None) -> PointGroup:
-    """The stated group, else that of the entry which the particles are half of, else C1."""
-    if stated is not None:
-        return point_group(stated)
-    half = re.fullmatch(r"particles_([01])\.star", particles.path.name)
-    if half and (group := declared_symmetry(particles.path.with_name(f"info_{half[1]}.json"))):
-        return group
-    log.warning("No --symmetry was given, so none (C1) is assumed")
-    return point_group("C1")
-
-
-def declared_symmetry(path: Path) -> PointGroup | None:
-    """The group in an `info_h.json`, or None if there is no such file."""
-    if not path.is_file():
-        return None
-    try:
-        return point_group(json.loads(path.read_bytes())["symmetry"])
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f'{path}: expected JSON like {{"symmetry": "C1"}}') from error

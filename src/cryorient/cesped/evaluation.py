@@ -11,13 +11,13 @@ from cryorient.arrays import Array
 from cryorient.cesped.entry import Entry
 from cryorient.geometry import Poses
 from cryorient.maps.fsc import THRESHOLDS, MapComparison, compare_maps
-from cryorient.maps.inversion import invert
 from cryorient.maps.masks import automatic_mask
-from cryorient.maps.reconstruction import Target, backproject
 from cryorient.maps.volume import Map, read_mask
 from cryorient.particles import Particles
-from cryorient.particles.spectra import SpectrumReader
+from cryorient.particles.fourier import FourierReader
 from cryorient.poses.scoring import BORROWED, MatchedPrediction, PoseErrors
+from cryorient.reconstruction.backprojection import Target, backproject
+from cryorient.reconstruction.inversion import invert
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +166,7 @@ def evaluate_predictions(
     is_weighted = confidence_weights and any(p.confidence is not None for _, p in poses)
     true_views = np.concatenate([p.rotations[:, :, 2] for p, _ in poses])
     grid = entry.halves[0].grid.with_box(box)
-    readers = [SpectrumReader(half, grid) for half in entry.halves]
+    readers = [FourierReader(half, grid) for half in entry.halves]
     mask = read_mask(entry.mask_path, grid) if entry.mask_path else None
 
     maps = []

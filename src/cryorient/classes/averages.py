@@ -23,7 +23,7 @@ from cryorient.diffusion.vector import plane_transforms
 from cryorient.imaging import Grid, distance_from_centre, resample, soft_edge
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT
 from cryorient.particles import Particles
-from cryorient.particles.spectra import SpectrumReader
+from cryorient.particles.fourier import FourierReader
 
 # The largest boxes that are worked on. Alignment at low resolution leaves no finer detail.
 CLASS_BOX, PER_IMAGE_BOX = 128, 96
@@ -39,7 +39,7 @@ class _Averager:
         self, particles: Particles, whitened: Whitened, origins: Array, largest_box: int
     ) -> None:
         self.grid = particles.grid.with_box(min(particles.grid.box, largest_box))
-        self._reader = SpectrumReader(particles, self.grid)
+        self._reader = FourierReader(particles, self.grid)
         self._rows, self._levels, self._origins = whitened.rows, whitened.levels, origins
         disc = self._disc = self._reader.disc
         self.shells = self.grid.box // 2 + 1
@@ -51,7 +51,7 @@ class _Averager:
 
     def read(self, which: Array) -> tuple[Array, Array]:
         """Images (n, box, box), and the mean of c² in each shell (n, shells)."""
-        spectra = self._reader.read(self._rows[which])
+        spectra = self._reader.read(self._rows[which]).transforms
         values = (spectra[:, :, REAL] + 1j * spectra[:, :, IMAGINARY]) * self._disc.shift_factors(
             -self._origins[which]
         )

@@ -9,9 +9,9 @@ import pyarrow as pa
 from cryorient.classes.classification import Classification
 from cryorient.diffusion.vector import plane_transforms
 from cryorient.geometry import Poses
+from cryorient.io.star import with_columns
 from cryorient.particles import Particles
 from cryorient.particles.metadata import Metadata, plain_optics
-from cryorient.particles.star import with_columns
 
 QUALITY = "cryorientQuality"
 

@@ -13,7 +13,7 @@ from cryorient.compute.threads import joined, parallel_map, pieces, split
 from cryorient.imaging import distance_from_centre, soft_edge
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.particles import Particles
-from cryorient.particles.spectra import SpectrumReader
+from cryorient.particles.fourier import FourierReader
 
 # Views are told apart by the first shells: some 20 resolution elements across a particle.
 BAND = 22
@@ -42,7 +42,7 @@ class Whitened:
 
 
 def whiten(particles: Particles) -> Whitened:
-    reader = SpectrumReader(particles, radius=BAND)
+    reader = FourierReader(particles, radius=BAND)
     disc = reader.disc
     require_memory(
         BYTES_PER_IMAGE * len(particles),
@@ -60,7 +60,7 @@ def whiten(particles: Particles) -> Whitened:
         levels = np.empty(len(rows), np.float32)
 
         def read(own: Array) -> None:
-            raw = reader.read(rows[own])
+            raw = reader.read(rows[own]).transforms
             # Dividing c·F by |c| flips the phases. A premultiplied image has them right as it is.
             flipped = raw[:, :, [REAL, IMAGINARY]]
             divisor = np.sqrt(np.maximum(raw[:, :, WEIGHT, None], 1e-12))

@@ -5,12 +5,13 @@ third column is the viewing direction. RELION's own matrix is the transpose.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.geometry.point_groups import PointGroup
 
 # Junk reaches this particle score less than once in a hundred, so a data set that matches has more.
 CLEAR_SCORE, LEAST_CLEAR_SHARE = 5.0, 0.03
@@ -28,6 +29,7 @@ class Poses:
             to, if known. Half maps agree down to it whether or not the images hold a particle.
         particle_scores: (n,) the log of how much likelier each image is as the molecule than as
             junk, if that is known.
+        symmetry: the point group that the rotations are known up to, if it is recorded.
     """
 
     rotations: Array
@@ -35,6 +37,7 @@ class Poses:
     confidence: Array | None = None
     aligned_resolution_angstrom: float | None = None
     particle_scores: Array | None = None
+    symmetry: PointGroup | None = None
 
     def __post_init__(self) -> None:
         n = len(self.rotations)
@@ -82,7 +85,13 @@ class Poses:
             None if own is None else own[rows] for own in (self.confidence, self.particle_scores)
         )
         rotations, origins = self.rotations[rows], self.origins_angstrom[rows]
-        return Poses(rotations, origins, confidence, self.aligned_resolution_angstrom, scores)
+        return replace(
+            self,
+            rotations=rotations,
+            origins_angstrom=origins,
+            confidence=confidence,
+            particle_scores=scores,
+        )
 
     @classmethod
     def by_half(cls, parts: Sequence["Poses"], half: Array) -> "Poses":
@@ -96,7 +105,14 @@ class Poses:
             filter(None, (part.aligned_resolution_angstrom for part in parts)), default=None
         )
         arrays = map(joined, ("rotations", "origins_angstrom", "confidence"))
-        poses = cls(next(arrays), next(arrays), next(arrays), finest, joined("particle_scores"))
+        poses = cls(
+            next(arrays),
+            next(arrays),
+            next(arrays),
+            finest,
+            joined("particle_scores"),
+            parts[0].symmetry,
+        )
         return poses[np.argsort(np.argsort(half, kind="stable"))]
 
 

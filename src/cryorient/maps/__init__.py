@@ -1,1 +1,1 @@
-"""Maps: projection, back-projection, Fourier shell correlation, masks and simulation."""
+"""Density maps: slices, FSC, masks, filters and symmetry."""

@@ -20,11 +20,16 @@ from cryorient.compute.lanes import (
     store,
 )
 from cryorient.compute.threads import thread_count
-from cryorient.maps.backprojection import PADDING
-from cryorient.maps.inversion import interpolation_falloff
 from cryorient.maps.volume import Map
 
+PADDING = 2
+
 Complex = tuple[Lanes, Lanes]
+
+
+def interpolation_falloff(distance_voxels: Array, box: int) -> Array:
+    """The factor by which trilinear interpolation of the padded transform dims real space."""
+    return np.sinc(distance_voxels / (PADDING * box)) ** 2
 
 
 def transform_bytes(box: int) -> int:

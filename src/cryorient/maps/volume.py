@@ -7,11 +7,11 @@ import numpy as np
 from scipy import fft, ndimage
 
 from cryorient.arrays import Array, PathArg
-from cryorient.compute.outputs import staged
 from cryorient.compute.threads import parallel_map, pieces, thread_count
 from cryorient.errors import InputError
 from cryorient.imaging import Grid, resample
-from cryorient.particles.mrc import read_stack_header, read_volume, write_volume
+from cryorient.io.mrc import read_stack_header, read_volume, write_volume
+from cryorient.io.outputs import staged
 
 
 @dataclass(frozen=True, eq=False)

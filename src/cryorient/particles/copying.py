@@ -13,12 +13,12 @@ from cryorient.compute.progress import progress
 from cryorient.compute.threads import pieces
 from cryorient.errors import InputError
 from cryorient.imaging import Grid
+from cryorient.io.mrc import write_stack
+from cryorient.io.star import with_columns
 from cryorient.particles import metadata as labels
-from cryorient.particles.mrc import write_stack
 from cryorient.particles.optics import with_complete_optics
 from cryorient.particles.particles import Particles
 from cryorient.particles.relion import write_relion
-from cryorient.particles.star import with_columns
 
 PIXELS_PER_BATCH = 1 << 24
 FLIPPED = "rlnCtfDataArePhaseFlipped"

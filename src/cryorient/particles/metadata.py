@@ -12,8 +12,8 @@ from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 from cryorient.imaging import Grid
+from cryorient.io.star import Block
 from cryorient.limits import MAX_MAGNITUDE
-from cryorient.particles.star import Block
 
 ROWS_PER_TASK = 100_000
 

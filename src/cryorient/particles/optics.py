@@ -10,6 +10,7 @@ from cryorient.arrays import Array
 from cryorient.errors import InputError
 from cryorient.imaging import Aberrations, Ctf, Grid
 from cryorient.imaging.ctf import wavelength_angstrom
+from cryorient.io.star import read_star, with_columns
 from cryorient.limits import MAX_MAGNITUDE
 from cryorient.particles.metadata import (
     MICROSCOPE,
@@ -19,7 +20,6 @@ from cryorient.particles.metadata import (
     as_numbers,
     distinct_rows,
 )
-from cryorient.particles.star import read_star, with_columns
 
 MAX_ZERNIKE_TERMS = 100
 

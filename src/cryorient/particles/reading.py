@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from cryorient.arrays import PathArg
 from cryorient.errors import InputError
+from cryorient.io.mrc import read_stack_header
+from cryorient.io.star import with_columns
 from cryorient.limits import MAX_PARTICLES
 from cryorient.particles.cryosparc import read_cryosparc
 from cryorient.particles.metadata import MICROSCOPE, PIXEL_SIZE, Metadata
-from cryorient.particles.mrc import read_stack_header
 from cryorient.particles.particles import Particles
 from cryorient.particles.relion import form_optics_groups, read_relion
-from cryorient.particles.star import with_columns
 
 Contrast = Literal["auto", "bright", "dark"]
 _SIGNS = {"auto": None, "bright": 1, "dark": -1}

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cryorient.errors import InputError
+from cryorient.io.star import Block, read_star, with_columns, write_star
 from cryorient.particles import metadata as labels
 from cryorient.particles.metadata import Metadata, as_numbers, distinct_rows
-from cryorient.particles.star import Block, read_star, with_columns, write_star
 
 _ROOT_COMMENT = "Image paths start at "
 _MAGNIFICATION = ("rlnDetectorPixelSize", "rlnMagnification")

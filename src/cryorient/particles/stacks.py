@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from cryorient.errors import InputError
+from cryorient.io.mrc import Header, read_stack_header
 from cryorient.particles.metadata import Metadata
-from cryorient.particles.mrc import Header, read_stack_header
 from cryorient.particles.names import ImageNames
 
 

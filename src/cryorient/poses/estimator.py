@@ -14,9 +14,9 @@ import safetensors
 import safetensors.numpy
 
 from cryorient.arrays import Array, PathArg
-from cryorient.compute.outputs import staged
 from cryorient.errors import InputError
 from cryorient.geometry import Poses
+from cryorient.io.outputs import staged
 from cryorient.particles import Particles
 
 FORMAT_VERSION = 1

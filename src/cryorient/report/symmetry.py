@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from cryorient.arrays import Array
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import rotation_axes
+from cryorient.maps.self_rotation import HIGHEST_FOLD, SelfRotation
 from cryorient.report import plots
 from cryorient.report.page import render
 from cryorient.symmetry.result import Symmetry
-from cryorient.symmetry.self_rotation import HIGHEST_FOLD, SelfRotation
 from cryorient.symmetry.tolerance import MATES_ALIKE
 
 SECTIONS = 4

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from cryorient.alignment.matching import likely_particles
+from cryorient.alignment.prediction import predict_poses
 from cryorient.arrays import Array
 from cryorient.errors import InputError
 from cryorient.geometry import Poses
 from cryorient.geometry.coverage import view_coverage
-from cryorient.maps.inversion import invert
 from cryorient.maps.postprocessing import HalfMaps
-from cryorient.maps.reconstruction import SHELLS_PAST_ALIGNMENT, Target, backproject
 from cryorient.maps.volume import Map
 from cryorient.particles import Particles
-from cryorient.poses.likelihood.matching import likely_particles
-from cryorient.poses.likelihood.normalising import NormalisingReader
-from cryorient.poses.likelihood.prediction import predict_poses
-from cryorient.poses.likelihood.training import WEIGHT_FLOOR
+from cryorient.particles.normalising import NormalisingReader
+from cryorient.reconstruction.backprojection import SHELLS_PAST_ALIGNMENT, Target, backproject
+from cryorient.reconstruction.inversion import invert
+from cryorient.refinement.training import WEIGHT_FLOOR
 from cryorient.screening.reference import BAND_SHARE, NARROWEST_BAND, Reference
 
 log = logging.getLogger(__name__)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cryorient.alignment.model import LikelihoodModel
+from cryorient.alignment.plan import SignalProfile
 from cryorient.maps.denoising import denoise
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.projection import padded_transform
 from cryorient.maps.volume import Map
-from cryorient.poses.likelihood.model import LikelihoodModel
-from cryorient.poses.likelihood.plan import SignalProfile
 
 # Images are aligned out to this share of the resolution that they are expected to reach.
 BAND_SHARE = 0.72

@@ -1,1 +1,1 @@
-"""Maps with no reference, and the point group of particles or of a map."""
+"""The point group of particles or of a map."""

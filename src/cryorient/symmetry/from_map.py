@@ -13,10 +13,16 @@ from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import contains
+from cryorient.maps.molecule_extent import (
+    SIDE_PER_DIAMETER,
+    Rings,
+    Subject,
+    holds_a_molecule,
+    locate,
+)
+from cryorient.maps.self_rotation import Fit, SelfRotation, without_sphere
 from cryorient.maps.volume import Map
 from cryorient.symmetry.result import Candidate, Symmetry
-from cryorient.symmetry.self_rotation import Fit, SelfRotation, without_sphere
-from cryorient.symmetry.subject import SIDE_PER_DIAMETER, Rings, Subject, holds_a_molecule, locate
 from cryorient.symmetry.tolerance import COARSEST, DEPARTURE_ANGSTROM, Asymmetry
 
 # Whoever turned or resampled the map has damaged what lies near Nyquist's frequency.

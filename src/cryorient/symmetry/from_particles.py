@@ -14,14 +14,14 @@ from cryorient.compute.threads import parallel_map
 from cryorient.errors import InputError
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import contains
+from cryorient.initial_model.sample import NothingToMap, draw_sample
+from cryorient.initial_model.searching import Run, Searcher
+from cryorient.maps.molecule_extent import Subject
+from cryorient.maps.self_rotation import SelfRotation
 from cryorient.particles import Particles
-from cryorient.symmetry.descent import Z_AT_ONE_PERCENT, Descent, descend, z_score
 from cryorient.symmetry.from_map import pseudo_symmetry
 from cryorient.symmetry.result import Candidate, Symmetry
-from cryorient.symmetry.sample import NothingToMap, draw_sample
-from cryorient.symmetry.searching import Run, Searcher
-from cryorient.symmetry.self_rotation import SelfRotation
-from cryorient.symmetry.subject import Subject
+from cryorient.symmetry.subgroup_test import Z_AT_ONE_PERCENT, Descent, descend, z_score
 
 RIVALS, WORTH_IMPOSING = (2, 6), 0.15
 RING = point_group("C64")

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import fft, ndimage, special
 
+from cryorient.alignment.model import FEWEST_SHELLS, LikelihoodModel
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import PointGroup
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
-from cryorient.maps.backprojection import FourierSums
-from cryorient.maps.inversion import invert
+from cryorient.initial_model.abinitio import sphere_mask
+from cryorient.initial_model.sample import Sample
 from cryorient.maps.projection import padded_transform, slices
 from cryorient.maps.volume import Map
 from cryorient.particles import Particles
-from cryorient.poses.likelihood.model import FEWEST_SHELLS, LikelihoodModel
-from cryorient.poses.likelihood.normalising import NormalisingReader
-from cryorient.poses.likelihood.training import WEIGHT_FLOOR
-from cryorient.symmetry.abinitio import sphere_mask
-from cryorient.symmetry.sample import Sample
+from cryorient.particles.normalising import NormalisingReader
+from cryorient.reconstruction.accumulator import FourierSums
+from cryorient.reconstruction.inversion import invert
+from cryorient.refinement.training import WEIGHT_FLOOR
 from cryorient.symmetry.tolerance import Asymmetry
 
 IMAGES_PER_TASK = 64
@@ -134,7 +134,9 @@ class Relaxation:
     def _subtract(self, reader: NormalisingReader, transform: Array, piece: slice) -> Array:
         """Store centred, noise-weighted residuals at each image's own contrast. Returns sums."""
         disc, statistics, poses = self._disc, self.model.statistics, self._poses[piece]
-        spectra = reader.read(np.arange(piece.start, piece.stop), self._residuals[piece])
+        spectra = reader.read(
+            np.arange(piece.start, piece.stop), out=self._residuals[piece]
+        ).transforms
         spectra /= disc.spread_shells(statistics.noise)[:, None]
         data, weight = spectra[:, :, REAL] + 1j * spectra[:, :, IMAGINARY], spectra[:, :, WEIGHT]
         data *= disc.shift_factors(-poses.origins_angstrom / self.model.grid.side_angstrom)

@@ -8,8 +8,8 @@ import numpy as np
 from cryorient.arrays import Array
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import rotation_axes
+from cryorient.maps.self_rotation import SelfRotation
 from cryorient.maps.volume import Map
-from cryorient.symmetry.self_rotation import SelfRotation
 
 FORMAT_VERSION = 1
 

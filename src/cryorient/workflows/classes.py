@@ -7,17 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from cryorient.arrays import Array, PathArg
-from cryorient.cesped.entry import symmetry_for
 from cryorient.classes.accuracy import viewing_angles_degrees
 from cryorient.classes.classification import Classification, Method, classify_particles
 from cryorient.classes.tables import class_table, classified_particles
 from cryorient.compute.cluster import Scheduler
-from cryorient.compute.outputs import files_in, staged
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
+from cryorient.io.mrc import write_stack
+from cryorient.io.outputs import files_in, staged
 from cryorient.particles import Particles
-from cryorient.particles.mrc import write_stack
 from cryorient.particles.reading import as_particles
 from cryorient.particles.relion import write_relion
 
@@ -51,7 +50,7 @@ def classify(
     names = [AVERAGES_FILE] * all_averages + list(CLASS_FILES)
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
-        group = symmetry_for(particles, symmetry) if output and particles.has_poses else None
+        group = particles.point_group(symmetry) if output and particles.has_poses else None
         with staged(files_in(output, names), overwrite=overwrite, inputs=particles.files) as drafts:
             result = classify_particles(particles, method, neighbours, classes, seed)
             if drafts and all_averages:

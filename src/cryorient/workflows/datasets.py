@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from cryorient.arrays import PathArg
-from cryorient.cesped.additions import add_halves
 from cryorient.cesped.catalogue import PUBLISHED, benchmark_folder, local_halves
-from cryorient.cesped.entry import declared_symmetry
-from cryorient.compute.outputs import files_in, staged
+from cryorient.cesped.local_entries import add_halves
 from cryorient.compute.threads import use_threads
 from cryorient.geometry import PointGroup, point_group
+from cryorient.io.outputs import files_in, staged
 from cryorient.particles import Particles, read_particles
 from cryorient.particles.copying import copy_images, copy_table
+from cryorient.particles.entry_info import declared_symmetry
 from cryorient.particles.preprocessing import ParticleImages, Preprocessing
 from cryorient.particles.reading import as_particles
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cryorient.arrays import PathArg
 from cryorient.cesped.evaluation import Evaluation
-from cryorient.compute.outputs import check_targets, files_in
+from cryorient.io.outputs import check_targets, files_in
 from cryorient.workflows.classes import CLASS_FILES, classify
 from cryorient.workflows.evaluation import BENCHMARK_FILES, benchmark
 from cryorient.workflows.poses import train

@@ -10,9 +10,9 @@ from cryorient.cesped.comparison import Comparison, summary_row
 from cryorient.cesped.entry import Entry, as_entry
 from cryorient.cesped.evaluation import Evaluation, evaluate_predictions
 from cryorient.compute.cluster import Scheduler
-from cryorient.compute.outputs import check_targets, files_in, staged, write_json
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
+from cryorient.io.outputs import check_targets, files_in, staged, write_json
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.poses.estimator import StoredEstimator

@@ -3,18 +3,17 @@
 from pathlib import Path
 
 from cryorient.arrays import PathArg
-from cryorient.cesped.entry import symmetry_for
 from cryorient.compute.cluster import Scheduler
-from cryorient.compute.outputs import staged, write_json
 from cryorient.compute.resources import running_on
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
+from cryorient.io.outputs import staged, write_json
 from cryorient.maps.fsc import MapComparison, compare_maps
-from cryorient.maps.reconstruction import Reconstruction, reconstruct_map
 from cryorient.maps.volume import Map, check_map_name, read_map, read_mask
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
+from cryorient.reconstruction.backprojection import Reconstruction, reconstruct_map
 
 FSC_FILE_VERSION = 1
 
@@ -51,7 +50,7 @@ def reconstruct(
         targets = [*(path.with_name(path.stem + ending) for ending in endings), path]
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
-        group = symmetry_for(particles, symmetry)
+        group = particles.point_group(symmetry)
         with staged(targets, overwrite=overwrite, inputs=particles.files) as drafts:
             result = reconstruct_map(
                 particles,

@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 
 from cryorient.arrays import PathArg
-from cryorient.cesped.entry import symmetry_for
 from cryorient.compute.cluster import Scheduler
-from cryorient.compute.outputs import files_in, staged
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group
+from cryorient.io.outputs import files_in, staged
 from cryorient.maps.volume import Map, read_map
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.poses.distribution import PoseDistribution
 from cryorient.poses.estimator import StoredEstimator
-from cryorient.poses.likelihood import LikelihoodEstimator
-from cryorient.poses.likelihood.estimator import USUAL_RANGE_DEGREES
+from cryorient.poses.likelihood import USUAL_RANGE_DEGREES, LikelihoodEstimator
 from cryorient.poses.methods import Method, Model, fitted_estimator, is_network, new_estimator
 
 DISTRIBUTION_FILES = ("top.npz", "distributions.png")
@@ -66,7 +64,7 @@ def train(
     """
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
-        group = symmetry_for(particles, symmetry)
+        group = particles.point_group(symmetry)
         estimator = new_estimator(method, group, box, seed, {**network_options, "device": device})
         if output and not isinstance(estimator, StoredEstimator):
             raise InputError(f"{output}: this estimator has no stored form; leave out the output")
@@ -89,7 +87,7 @@ def train(
 def _posed_by(
     reference: Map | PathArg, particles: Particles, group: PointGroup, box: int | None, seed: int
 ) -> Particles:
-    from cryorient.symmetry.from_reference import pose_by_reference  # slow to import
+    from cryorient.initial_model.from_reference import pose_by_reference  # slow to import
 
     density = reference if isinstance(reference, Map) else read_map(reference)
     return pose_by_reference(particles, density, group, box, seed)

@@ -1,7 +1,6 @@
 """`score`."""
 
 from cryorient.arrays import PathArg
-from cryorient.cesped.entry import symmetry_for
 from cryorient.compute.threads import use_threads
 from cryorient.geometry import PointGroup
 from cryorient.particles import Particles
@@ -25,4 +24,4 @@ def score(
     """
     with use_threads(threads):
         match = MatchedPrediction.of(as_particles(predicted), as_particles(truth), prediction_type)
-        return match.errors(symmetry_for(match.truth, symmetry))
+        return match.errors(match.truth.point_group(symmetry))

@@ -11,9 +11,9 @@ from typing import Any
 
 from cryorient.arrays import PathArg
 from cryorient.compute.cluster import Scheduler
-from cryorient.compute.outputs import check_targets, files_in, remove_drafts, staged, write_json
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
+from cryorient.io.outputs import check_targets, files_in, remove_drafts, staged, write_json
 from cryorient.particles import Particles, read_particles
 from cryorient.poses.likelihood import LikelihoodEstimator
 from cryorient.report.screening import draw_overview, screening_report

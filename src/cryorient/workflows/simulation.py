@@ -9,19 +9,20 @@ import numpy as np
 from cryorient.arrays import PathArg
 from cryorient.cesped.entry import Entry, read_entry
 from cryorient.compute.memory import require_memory
-from cryorient.compute.outputs import files_in, staged, write_json
 from cryorient.compute.threads import use_threads
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.imaging import Grid
-from cryorient.maps.extras import with_ligand
+from cryorient.io.mrc import write_stack
+from cryorient.io.outputs import files_in, staged, write_json
 from cryorient.maps.masks import automatic_mask
-from cryorient.maps.molecules import Molecule, generate_molecule, read_model
 from cryorient.maps.projection import transform_bytes
-from cryorient.maps.simulation import SYMMETRIC_ENOUGH, Microscope, symmetry_correlation
+from cryorient.maps.symmetry_mates import SYMMETRIC_ENOUGH, symmetry_correlation
 from cryorient.maps.volume import Map, read_map
-from cryorient.particles.mrc import write_stack
 from cryorient.particles.relion import write_relion
+from cryorient.simulation.contaminants import with_ligand
+from cryorient.simulation.microscope import Microscope
+from cryorient.simulation.molecules import Molecule, generate_molecule, read_model
 
 ENTRY_FILES = (
     "truth.mrc",

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from cryorient.arrays import PathArg
 from cryorient.compute.memory import require_memory
-from cryorient.compute.outputs import check_targets, files_in, staged, write_json
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
+from cryorient.initial_model.first_map import FirstMap, first_map
+from cryorient.io.mrc import write_volume
+from cryorient.io.outputs import check_targets, files_in, staged, write_json
 from cryorient.maps.volume import Map, check_map_name, holds_a_map, read_map
 from cryorient.particles import Particles
-from cryorient.particles.mrc import write_volume
 from cryorient.particles.reading import as_particles
-from cryorient.symmetry.first_map import FirstMap, first_map
 from cryorient.symmetry.from_map import symmetry_of_map, symmetry_of_unscaled_map
 from cryorient.symmetry.from_particles import symmetry_of_particles
 from cryorient.symmetry.result import Symmetry

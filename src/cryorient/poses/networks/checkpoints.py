@@ -10,8 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from cryorient.compute.outputs import staged
 from cryorient.errors import InputError
+from cryorient.io.outputs import staged
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""From images and reference maps to posteriors over poses."""

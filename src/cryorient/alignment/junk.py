@@ -1,0 +1,68 @@
+"""How well an image is explained by something that is not the molecule.
+
+Ice, a contaminant or another protein matches the reference far better than noise does, since any
+blob matches any other. So the rival is a random blob: a Gaussian whose components have the means
+and variances of the molecule's own projections, or many times those. The molecule beats it only
+where an image has the very combination of components that some pose gives.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special
+
+from cryorient.alignment.plan import GridPlan
+from cryorient.alignment.templates import Templates, compress_templates
+from cryorient.arrays import Array
+from cryorient.compute.devices import device_of
+from cryorient.geometry import healpix_views
+from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.steerable import as_pairs
+
+NSIDE = 4
+# For each kind of junk: its mean and its standard deviations, in those of the molecule's images.
+KINDS = ((0.0, 0.0), (0.6, 0.6), (1.0, 1.0), (1.5, 2.0), (0.0, 5.0))
+MEAN_SD = 0.3  # of the mean's own size
+
+
+@dataclass(frozen=True)
+class JunkModel:
+    """Gaussian junk, in the basis of some templates.
+
+    Attributes:
+        mean, variance: (coefficients, real or imaginary) over all poses, at the usual contrast.
+    """
+
+    templates: Templates
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def like(
+        cls, transform: Array, plan: GridPlan, disc: FourierDisc, contrast: float
+    ) -> "JunkModel":
+        """From a reference's padded transform, within a plan's band."""
+        views = healpix_views(NSIDE)
+        untapered = replace(plan, taper=np.ones_like(plan.taper))
+        templates = compress_templates(transform, views[: len(views) // 2], untapered, disc)
+        values = contrast * templates.coefficients
+        is_round = templates.basis.layout.order_of[:, None] == 0
+        mean = values.mean(axis=(0, 3)) * is_round
+        power = (values**2).mean(axis=(0, 3))
+        # Turning an image shares each other order's power between its two parts.
+        variance = np.where(is_round, power - mean**2, power.mean(axis=1, keepdims=True))
+        variance = variance.clip(0) + (MEAN_SD * mean) ** 2
+        return cls(templates, mean.astype(np.float32), variance.astype(np.float32))
+
+    def log_evidence(self, spectra: Array, origins: Array) -> Array:
+        """(n,) over that of noise, for weighted spectra and origins in fractions of the box."""
+        templates, device = self.templates, device_of(spectra)
+        matches = as_pairs(templates.basis.expand(spectra, origins))
+        norms = templates.ring_weights(spectra) @ device.keep(templates.component_power)
+        # Both have the shape (kinds, 1, coefficients, real or imaginary).
+        mean_scales, sd_scales = np.array(KINDS, np.float32).T.reshape(2, -1, 1, 1, 1)
+        mean, variance = device.put((mean_scales * self.mean, sd_scales**2 * self.variance))
+        pull, widening = norms[..., None] * mean, 1 + 2 * norms[..., None] * variance
+        about_mean = (matches - 2 * pull) ** 2 * variance / widening - device.xp.log(widening)
+        kinds = (mean * (matches - pull) + about_mean / 2).sum(axis=(2, 3))
+        return special.logsumexp(device.get(kinds), axis=0) - np.log(len(KINDS))

@@ -1,0 +1,82 @@
+"""A low-resolution map from particles with no poses, in C1 or a given group."""
+
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from cryorient.compute.threads import parallel_map
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup
+from cryorient.imaging import Grid
+from cryorient.initial_model.abinitio import marching, maximise, settling
+from cryorient.initial_model.sample import NothingToMap, draw_sample
+from cryorient.initial_model.searching import BATCH, FIRST_SHARE, ROUNDS, SETTLE, Run, Searcher
+from cryorient.maps.volume import Map
+from cryorient.particles import Particles
+
+log = logging.getLogger(__name__)
+
+IMPOSED_STARTS = 4
+# A group that loses this share of the likelihood that C1 gains is not the particles' own.
+LOSS_OF_A_WRONG_GROUP = 0.12
+
+
+@dataclass(frozen=True)
+class FirstMap:
+    """A map with arbitrary scale and hand, on RELION's axes for its group.
+
+    Attributes:
+        resolution_angstrom: the finest detail that was fitted.
+        reproduced: whether an independent run found the same map.
+    """
+
+    map: Map
+    symmetry: PointGroup
+    particles_used: int
+    resolution_angstrom: float
+    reproduced: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "particles": self.particles_used,
+            "symmetry": self.symmetry.name,
+            **asdict(self.map.grid),
+            "resolution_angstrom": self.resolution_angstrom,
+            "reproduced": self.reproduced,
+        }
+
+
+def first_map(particles: Particles, group: PointGroup, grid: Grid, seed: int) -> FirstMap:
+    try:
+        sample = draw_sample(particles, seed)
+    except NothingToMap as reason:
+        raise InputError(f"{particles.path}: gives no map: {reason}") from reason
+    searcher = Searcher(sample, seed)
+    free, doubt = searcher.free_run()
+    reproduced = doubt is None
+    best = free if len(group) == 1 else _in_group(searcher, free, group, reproduced)
+    if reproduced and best.gain < (1 - LOSS_OF_A_WRONG_GROUP) * free.gain:
+        raise InputError(
+            f"{particles.path}: the particles do not have symmetry {group}: a map in C1 fits them "
+            "far better; `cryorient symmetry` names their group"
+        )
+    if doubt:
+        log.warning("%s: the map may be wrong: %s", particles.path, doubt)
+    everything, rng = np.arange(len(sample)), np.random.default_rng(seed)
+    model = maximise(sample, everything, group, settling(3, len(sample)), rng, best.model.density)
+    resolution = particles.grid.side_angstrom / sample.radius
+    return FirstMap(model.density.resampled(grid), group, len(sample), resolution, reproduced)
+
+
+def _in_group(searcher: Searcher, free: Run, group: PointGroup, reproduced: bool) -> Run:
+    """A run that starts in a group often puts its axes wrongly, so C1's map leads where it can."""
+    fit = free.self_rotation.polish(free.self_rotation.fit(group))
+    runs = [searcher.imposed(free, group, fit.frame)]
+    if not reproduced:
+        rounds = marching(FIRST_SHARE, ROUNDS, BATCH) + SETTLE
+        runs += parallel_map(
+            lambda n: searcher.scored(searcher.fit(group, rounds, (n,))), range(IMPOSED_STARTS)
+        )
+    return max(runs, key=lambda run: run.gain)

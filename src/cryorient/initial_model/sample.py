@@ -1,0 +1,154 @@
+"""The images that ab initio runs work on: a sample, centred and cut to low resolution."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cryorient.alignment.noise import mean_power
+from cryorient.arrays import Array
+from cryorient.classes.averages import class_averages
+from cryorient.classes.centring import centre
+from cryorient.classes.kmeans import kmeans, spread_seeds
+from cryorient.classes.steerable_pca import steerable_pca, structure_found
+from cryorient.classes.whitening import BAND, Whitened, whiten
+from cryorient.compute.threads import parallel_map, pieces
+from cryorient.imaging import Grid, distance_from_centre
+from cryorient.imaging.disc import IMAGINARY, REAL, FourierDisc
+from cryorient.initial_model.expectation import Band, band_of
+from cryorient.limits import MIN_IMAGES_TO_CLASSIFY
+from cryorient.particles import Particles
+from cryorient.particles.normalising import NormalisingReader
+
+MOST_IMAGES = 6000
+IMAGES_PER_TASK = 64
+# Enough to tell 24 subunits around a ring from 23.
+CYCLES_PER_DIAMETER = 10
+DIAMETER_RANGE = (0.25, 0.9)
+# The dark fringe that gives the diameter lies inside the tips of a long particle.
+SUPPORT_PER_DIAMETER = 0.65
+HELD_OUT_SHARE = 0.2
+CLASSES, IMAGES_PER_CLASS = 18, 100
+
+
+class NothingToMap(Exception):
+    """The images hold no particle that a map could be made of. The message says why."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Particles, and their spectra (n, tiles, 3, 16) in units of the mean power.
+
+    Attributes:
+        rows: (n,) in the table that the sample was drawn from.
+        origins: (n, 2) by which the spectra were centred, in fractions of the box.
+        diameter: of the particle, as a fraction of the box.
+        training, held_out: the rows that maps are fitted to, and the rest.
+    """
+
+    particles: Particles
+    rows: Array
+    whitened: Whitened
+    spectra: Array
+    disc: FourierDisc
+    origins: Array
+    diameter: float
+    training: Array
+    held_out: Array
+    _bands: dict[float, Band] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.spectra)
+
+    @property
+    def radius(self) -> float:
+        """Of the finest detail worth searching, in cycles a box."""
+        return _radius(self.diameter, self.particles.grid)
+
+    @property
+    def diameter_angstrom(self) -> float:
+        return self.diameter * self.particles.grid.side_angstrom
+
+    @property
+    def support(self) -> float:
+        """The radius that holds the particle, as a fraction of the box."""
+        return min(SUPPORT_PER_DIAMETER * self.diameter, 0.48)
+
+    def band(self, share: float) -> Band:
+        """Out to a share of `radius`."""
+        if share not in self._bands:
+            self._bands[share] = band_of(self.disc, max(share * self.radius, 3), self.support)
+        return self._bands[share]
+
+    def class_averages(self, seed: int) -> Array:
+        """(classes, box, box) by K-means, with no reference and no symmetry, largest first."""
+        components = steerable_pca(self.whitened, self.origins)
+        images = components.expand_all(self.whitened, self.origins)
+        count = min(len(self) // IMAGES_PER_CLASS + 1, CLASSES)
+        seeds = (
+            np.random.default_rng(seed).permutation(images)[: 8 * count] * components.shrinkage()
+        )
+        many = kmeans(components, images, seeds, 2)[1]
+        assignment = kmeans(
+            components, images, spread_seeds(components.basis.layout, many, count), 4
+        )[0]
+        label, sizes = np.unique(assignment.label, return_inverse=True, return_counts=True)[1:]
+        assignment = replace(assignment, label=label)
+        averages = class_averages(
+            self.particles, self.whitened, self.origins, assignment, len(sizes)
+        )
+        return averages[np.argsort(-sizes)]
+
+
+def draw_sample(particles: Particles, seed: int) -> Sample:
+    rows = particles.sample_rows(MOST_IMAGES)
+    whitened = whiten(particles[rows])
+    if len(whitened) < MIN_IMAGES_TO_CLASSIFY:
+        raise NothingToMap(f"there are fewer than {MIN_IMAGES_TO_CLASSIFY} usable images")
+    if not structure_found(whitened, seed):
+        raise NothingToMap("the images cannot be told from noise")
+    rows, origins = rows[whitened.rows], centre(whitened, seed, most_rounds=1)
+    particles = particles[rows]
+    diameter = _diameter(whitened, origins)
+
+    radius = _radius(diameter, particles.grid)
+    unscaled = NormalisingReader(particles, particles.grid, np.ones(1), radius)
+    power = mean_power(unscaled, particles.sample_rows(1000))
+    reader = NormalisingReader(particles, particles.grid, power, radius)
+    spectra, whitening = reader.empty(len(particles)), 1 / reader.disc.spread_shells(power)
+
+    def read(piece: slice) -> None:
+        own = reader.read(np.arange(piece.start, piece.stop), out=spectra[piece]).transforms
+        own *= whitening[:, None]
+        own[:, :, REAL], own[:, :, IMAGINARY] = _centred(own, reader.disc, origins[piece])
+
+    parallel_map(read, pieces(len(particles), IMAGES_PER_TASK))
+    order = np.random.default_rng(seed).permutation(len(particles))
+    held_out, training = map(np.sort, np.split(order, [round(HELD_OUT_SHARE * len(order))]))
+    whitened = replace(whitened, rows=np.arange(len(particles)))
+    return Sample(
+        particles, rows, whitened, spectra, reader.disc, origins, diameter, training, held_out
+    )
+
+
+def _radius(diameter: float, grid: Grid) -> float:
+    return min(CYCLES_PER_DIAMETER / diameter, BAND, grid.box / 2)
+
+
+def _centred(spectra: Array, disc: FourierDisc, origins: Array) -> tuple[Array, Array]:
+    values = (spectra[:, :, REAL] + 1j * spectra[:, :, IMAGINARY]) * disc.shift_factors(-origins)
+    return values.real, values.imag
+
+
+def _diameter(whitened: Whitened, origins: Array) -> float:
+    """That of the dark fringe which the CTF draws around the mean of the centred images."""
+    disc = whitened.disc
+    real, imaginary = _centred(whitened.spectra, disc, origins)
+    box = min(disc.box, 2 * BAND + 4)
+    small = FourierDisc(box, disc.frequencies, disc.counted)
+    values = (real + 1j * imaginary) * np.exp(-((disc.radii / (0.6 * BAND)) ** 2))
+    image = small.to_images(values.mean(axis=0).reshape(1, -1))
+    ring = np.rint(distance_from_centre(box, 2)).astype(int).ravel()
+    mean = (np.bincount(ring, image.ravel()) / np.bincount(ring))[: box // 2]
+    peak = int(np.argmax(mean * np.arange(len(mean))))
+    edge = peak + np.argmin(mean[peak:])
+    return float(np.clip(2 * edge / box, *DIAMETER_RANGE))

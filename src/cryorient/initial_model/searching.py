@@ -1,0 +1,178 @@
+"""Search for a map in C1 until two independent runs agree on what they found.
+
+A run can settle on a wrong map, but two seldom settle on the same one. Where the first runs
+disagree, the next take larger batches, and the last start from maps with high symmetry imposed:
+smooth shells and rings give a free run too little to hold on to.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.compute.progress import progress
+from cryorient.compute.threads import parallel_map
+from cryorient.geometry import PointGroup, point_group
+from cryorient.geometry.coverage import direction_sampling
+from cryorient.initial_model.abinitio import (
+    Model,
+    Round,
+    log_likelihoods,
+    marching,
+    maximise,
+    particle_odds,
+    settling,
+)
+from cryorient.initial_model.expectation import Posterior
+from cryorient.initial_model.sample import Sample
+from cryorient.maps.molecule_extent import Subject
+from cryorient.maps.self_rotation import Fit, SelfRotation
+from cryorient.maps.volume import Map
+
+C1 = point_group("C1")
+FIRST_SHARE, ROUNDS, BATCH = 0.4, 70, 200
+SETTLE = settling(4, 1000)
+# A map suggests the largest group that scores this, and nearly as well as the best group.
+SUGGESTIVE, NEARLY_BEST = 0.4, 0.75
+# Two maps are equally good if neither gains this share more than the other over noise.
+NEARLY_EQUAL = 0.05
+SAME_POSE_DEGREES, SAME_POSE_SHARE = 20, 0.6
+# The least `Run.coverage`. Images that gather at a few views fake groups of low order.
+COVERAGE, LOW_ORDER_COVERAGE = (0.25, 0.1), (0.36, 0.25)
+RING_LIKE, RING_FOLDS = 0.6, range(5, 26)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A model, and its posterior on the images that were left out."""
+
+    sample: Sample
+    model: Model
+    held_out: Posterior
+
+    @cached_property
+    def log_likelihoods(self) -> Array:
+        return log_likelihoods(self.held_out)
+
+    @property
+    def gain(self) -> float:
+        """The mean log-likelihood, over that of noise."""
+        return float(self.log_likelihoods.mean())
+
+    @cached_property
+    def self_rotation(self) -> SelfRotation:
+        subject = Subject.of(self.model.density)
+        zoom = subject.cropped.grid.side_angstrom / self.model.density.grid.side_angstrom
+        return SelfRotation(subject, self.sample.radius * zoom)
+
+    @property
+    def suggestion(self) -> Fit | None:
+        fits = self.self_rotation.fits
+        good = [fit for fit in fits if fit.score > max(SUGGESTIVE, NEARLY_BEST * fits[0].score)]
+        return max(good, key=lambda fit: len(fit.group), default=None)
+
+    @cached_property
+    def coverage(self) -> tuple[float, float]:
+        """How well the views leave their flattest plane, and fill the emptiest Fourier directions.
+
+        Both are 1 for uniform views.
+        """
+        views = self.held_out.likeliest()[0][particle_odds(self.held_out.evidence) > 0.5, :, 2]
+        depth = 3 * np.linalg.eigvalsh(views.T @ views / len(views))[0]
+        return float(depth), float(np.quantile(direction_sampling(views, C1), 0.03))
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the views can fix a map. With too few, a wrong map fits as well."""
+        is_low = self.suggestion is None or len(self.suggestion.group) <= 4
+        return bool(np.greater(self.coverage, LOW_ORDER_COVERAGE if is_low else COVERAGE).all())
+
+    @property
+    def is_warped_ring(self) -> bool:
+        return self.self_rotation.is_warped_ring(self.suggestion.group if self.suggestion else C1)
+
+    def agrees_with(self, other: "Run") -> bool:
+        """Whether the two suggest one group, or else give the images the same poses."""
+        if self.suggestion and other.suggestion:
+            return self.suggestion.group == other.suggestion.group
+        return _same_pose_share(self.held_out, other.held_out) > SAME_POSE_SHARE
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """Fits models to the sample's training rows, and scores them on the rest."""
+
+    sample: Sample
+    seed: int
+
+    def free_run(self) -> tuple[Run, str | None]:
+        """The best run in C1, and what casts doubt on it, if anything does."""
+        runs: list[Run] = []
+        for stage, attempt in enumerate((self._fresh, self._fresh, self._released)):
+            with progress("Making maps with no reference", len(self.sample)):
+                runs += parallel_map(partial(attempt, runs), [(stage, 0), (stage, 1)])
+            runs.sort(key=lambda run: -run.gain)
+            good = [run for run in runs if run.gain >= (1 - NEARLY_EQUAL) * runs[0].gain]
+            covered = [run for run in good if run.is_covered and not run.is_warped_ring]
+            if any(covered[0].agrees_with(other) for other in covered[1:3]):
+                return covered[0], None
+        if runs[0].is_warped_ring:
+            return runs[0], "the map is nearly a smooth ring, which fits any number of subunits"
+        if covered or not good:
+            return (covered or runs)[0], "independent runs did not find the same map"
+        return runs[0], "the images show too narrow a range of views"
+
+    def imposed(self, run: Run, group: PointGroup, frame: Array) -> Run:
+        """Refine a run's map under a group whose axes a frame (3, 3) takes to the map's."""
+        rounds = marching(1, 4, 2 * BATCH) + SETTLE
+        return self.scored(self.fit(group, rounds, (), run.model.density.turned(frame)))
+
+    def fit(
+        self,
+        group: PointGroup,
+        rounds: Sequence[Round],
+        key: Sequence[int],
+        start: Map | None = None,
+    ) -> Model:
+        rng = np.random.default_rng([self.seed, len(group), *key])
+        return maximise(self.sample, self.sample.training, group, rounds, rng, start)
+
+    def scored(self, model: Model) -> Run:
+        return Run(
+            self.sample, model, model.posterior(self.sample, self.sample.held_out, self.seed)
+        )
+
+    def _fresh(self, earlier: list[Run], key: tuple[int, int]) -> Run:
+        batch = 2 * BATCH if earlier else BATCH
+        rounds = marching(FIRST_SHARE, ROUNDS, batch) + SETTLE
+        run = self.scored(self.fit(C1, rounds, key))
+        run.self_rotation.fits  # noqa: B018  # computed here, beside the other run
+        return run
+
+    def _released(self, earlier: list[Run], key: tuple[int, int]) -> Run:
+        """Impose T, O and I, or the folds of a ring, and release the best of those maps to C1."""
+        run = earlier[key[1]]
+        rounds = marching(0.65, 24, BATCH)
+        models = [self.fit(point_group(name), rounds, (*key, n)) for name in "TOI" for n in (0, 1)]
+        if run.self_rotation.ring_share > RING_LIKE:
+            ring = run.model.density.turned(run.self_rotation.ring_frame)
+            rounds = marching(1, 10, BATCH)
+            models += [self.fit(point_group(f"C{n}"), rounds, key, ring) for n in RING_FOLDS]
+        rows = self.sample.training[:: len(self.sample.training) // 200 + 1]
+        best = max(models, key=lambda m: log_likelihoods(m.posterior(self.sample, rows, 0)).mean())
+        settled = self.fit(best.group, SETTLE, key, best.density)
+        return self.scored(self.fit(C1, marching(1, 12, 4 * BATCH) + SETTLE, key, settled.density))
+
+
+def _same_pose_share(first: Posterior, second: Posterior) -> float:
+    """The share of the clearer images whose two poses differ by one common turn or mirroring."""
+    evidence = first.evidence + second.evidence
+    a, b = (own.likeliest()[0][evidence >= np.median(evidence)] for own in (first, second))
+    shares = []
+    for hand in (1, -1):  # a mirrored map has the same images, with the viewing direction reversed
+        turns = ((a * (1, 1, hand)) @ b.transpose(0, 2, 1)).reshape(-1, 9)
+        near = turns @ turns.T > 1 + 2 * np.cos(np.radians(SAME_POSE_DEGREES))
+        shares.append(near.mean(axis=1).max())
+    return float(max(shares))

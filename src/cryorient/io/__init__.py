@@ -1,0 +1,1 @@
+"""File formats, and outputs that appear whole or not at all."""

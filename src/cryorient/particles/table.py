@@ -1,0 +1,304 @@
+"""What a particle table says: image names, poses, optics, and the grids of its stacks."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from cryorient.arrays import Array, PathArg
+from cryorient.errors import InputError
+from cryorient.geometry import (
+    PointGroup,
+    Poses,
+    euler_from_rotations,
+    point_group,
+    rotations_from_euler,
+)
+from cryorient.imaging import Ctf, Grid
+from cryorient.io.outputs import staged
+from cryorient.io.star import with_columns
+from cryorient.particles import metadata as labels
+from cryorient.particles.cryosparc import write_cryosparc
+from cryorient.particles.entry_info import declared_symmetry
+from cryorient.particles.halves import split_halves
+from cryorient.particles.metadata import Metadata, distinct_rows
+from cryorient.particles.names import ImageNames, match_rows
+from cryorient.particles.optics import (
+    OpticsGroup,
+    read_ctf,
+    read_optics_groups,
+    with_complete_optics,
+)
+from cryorient.particles.relion import write_relion
+from cryorient.particles.stacks import Stacks, find_stacks
+
+log = logging.getLogger(__name__)
+
+FEWEST_TO_TELL_2D = 100
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ParticleTable:
+    """The table of `Particles`. It reads the stacks' headers when it needs them, and no image.
+
+    Attributes:
+        metadata: the table.
+        root: where stack paths start; None to search.
+    """
+
+    metadata: Metadata
+    root: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self.metadata)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} particles of {self.path}>"
+
+    def __getitem__(self, rows: Array | slice | list[int]) -> Self:
+        """A subset, by slice, row numbers or mask."""
+        chosen = np.atleast_1d(np.arange(len(self))[rows])
+        if not len(chosen):
+            raise InputError(f"{self.path}: the selection holds no particles")
+        return replace(self, metadata=self.metadata.take(chosen))
+
+    @property
+    def path(self) -> Path:
+        return self.metadata.path
+
+    @property
+    def table(self) -> pa.Table:
+        """The particle table under RELION's labels. Values from a STAR file are kept as text."""
+        return self.metadata.rows
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that these particles are read from."""
+        return [self.path, *self.metadata.companions, *self.stacks.paths]
+
+    @cached_property
+    def names(self) -> ImageNames:
+        return ImageNames.parse(self.metadata)
+
+    @cached_property
+    def stacks(self) -> Stacks:
+        return find_stacks(self.metadata, self.names, self.root)
+
+    def rows_matching(self, truth: "ParticleTable") -> Array:
+        """For each particle of `truth`, its row here. Both must hold the same particles once."""
+        rows = match_rows(self.names, truth.names)
+        if isinstance(rows, str):
+            raise InputError(f"{self.path}: does not match the particles of {truth.path}: {rows}")
+        return rows
+
+    def halves(self, seed: int = 0) -> Array:
+        """(n,) each particle's half, 0 or 1: `rlnRandomSubset`, or a seeded split by micrograph."""
+        return split_halves(self.metadata, self.names.stack_index, self.names.number, seed)
+
+    # Poses
+
+    def point_group(self, stated: str | PointGroup | None) -> PointGroup:
+        """The stated group, else that of the entry which the particles are half of, else C1."""
+        if stated is not None:
+            return point_group(stated)
+        half = re.fullmatch(r"particles_([01])\.star", self.path.name)
+        if half and (group := declared_symmetry(self.path.with_name(f"info_{half[1]}.json"))):
+            return group
+        log.warning("No --symmetry was given, so none (C1) is assumed")
+        return point_group("C1")
+
+    @property
+    def has_poses(self) -> bool:
+        return all(label in self.metadata for label in labels.ANGLES) and not self._aligned_in_2d
+
+    @cached_property
+    def _aligned_in_2d(self) -> bool:
+        """A 2D classification writes the same columns, with every view along z."""
+        try:
+            tilt, psi = map(self.metadata.numbers, labels.ANGLES[1:])
+        except InputError:
+            return False
+        return len(self) >= FEWEST_TO_TELL_2D and bool(np.isin(tilt, (0, 180)).all() and psi.any())
+
+    @property
+    def has_origins(self) -> bool:
+        return any(label in self.metadata for label in labels.ORIGINS + labels.ORIGINS_IN_PIXELS)
+
+    @cached_property
+    def poses(self) -> Poses:
+        """Rotations, origins (zero if the table has none) and `rlnParticleFigureOfMerit`."""
+        return self.read_poses()
+
+    def read_poses(self) -> Poses:
+        """`poses`, without keeping a copy."""
+        if self._aligned_in_2d:
+            raise InputError(
+                f"{self.path}: poses are missing: it has only the angles of a 2D classification"
+            )
+        rotations = rotations_from_euler(self.angles_degrees())
+        confidence = self.weights(labels.CONFIDENCE)
+        has_scores = labels.PARTICLE_SCORE in self.metadata
+        scores = self.metadata.finite_numbers(labels.PARTICLE_SCORE) if has_scores else None
+        return Poses(
+            rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom, scores
+        )
+
+    def angles_degrees(self, count: int = 3) -> Array:
+        """(n, count) the first of rot, tilt and psi."""
+        if missing := [label for label in labels.ANGLES[:count] if label not in self.metadata]:
+            raise InputError(f"{self.path}: poses are missing: it has no {', '.join(missing)}")
+        return np.array([self.metadata.finite_numbers(label) for label in labels.ANGLES[:count]]).T
+
+    def origins_angstrom(self) -> Array:
+        """(n, 2), whether the table has them in Å or in pixels."""
+        if any(label in self.metadata for label in labels.ORIGINS):
+            return np.array(list(map(self.metadata.finite_numbers, labels.ORIGINS))).T
+        if self.has_origins:
+            pixels = np.array(list(map(self.metadata.finite_numbers, labels.ORIGINS_IN_PIXELS)))
+            return (pixels * self.pixel_sizes_angstrom).T
+        return np.zeros((len(self), 2))
+
+    def weights(self, label: str) -> Array | None:
+        """(n,) a column that must not be negative, or None if the table lacks it."""
+        if label not in self.metadata:
+            return None
+        values = self.metadata.finite_numbers(label)
+        self.metadata.require(label, values, values >= 0, "zero or more")
+        return values
+
+    @cached_property
+    def true_confidence(self) -> Array:
+        """(n,) `rlnMaxValueProbDistribution`, which weights training and wMAnE; else ones."""
+        weights = self.weights(labels.TRUE_CONFIDENCE)
+        return np.ones(len(self)) if weights is None else weights
+
+    @property
+    def aligned_resolution_angstrom(self) -> float | None:
+        """The finest detail of a shared reference that the poses were fitted to, if recorded."""
+        values = self.weights(labels.ALIGNED_RESOLUTION)
+        return float(values[values > 0].min()) if values is not None and values.any() else None
+
+    def with_poses(self, poses: Poses) -> Self:
+        """The same rows and columns with other poses."""
+        if len(poses) != len(self):
+            raise InputError(f"{self.path}: has {len(self):,} particles, not {len(poses):,}")
+        columns = dict(zip(labels.ANGLES, euler_from_rotations(poses.rotations).T, strict=True))
+        columns |= zip(labels.ORIGINS, poses.origins_angstrom.T, strict=True)
+        if labels.ORIGINS_IN_PIXELS[0] in self.metadata:
+            pixels = poses.origins_angstrom.T / self.pixel_sizes_angstrom
+            columns |= zip(labels.ORIGINS_IN_PIXELS, pixels, strict=True)
+        if poses.confidence is not None:
+            columns[labels.CONFIDENCE] = poses.confidence
+        if poses.aligned_resolution_angstrom is not None:
+            columns[labels.ALIGNED_RESOLUTION] = np.full(
+                len(self), poses.aligned_resolution_angstrom
+            )
+        if poses.particle_scores is not None:
+            columns[labels.PARTICLE_SCORE] = poses.particle_scores
+        return self._with_columns(columns)
+
+    def with_halves(self, half: Array) -> Self:
+        """The same rows, with (n,) 0 or 1 recorded as `rlnRandomSubset`."""
+        return self._with_columns({"rlnRandomSubset": half.astype(int) + 1})
+
+    def _with_columns(self, columns: dict[str, Array]) -> Self:
+        rows = with_columns(self.table, columns)
+        return replace(self, metadata=replace(self.metadata, rows=rows))
+
+    # Optics
+
+    @cached_property
+    def ctf(self) -> Ctf | None:
+        ctf = read_ctf(self.metadata)
+        if ctf is None:
+            log.warning("%s: has no defocus columns, so no CTF is applied", self.path)
+        return ctf
+
+    @cached_property
+    def optics_groups(self) -> tuple[list[OpticsGroup], Array]:
+        """The distinct optics groups, and (n,) each particle's index among them."""
+        return read_optics_groups(self.metadata, self.stacks.root)
+
+    @cached_property
+    def pixel_sizes_angstrom(self) -> Array:
+        """(n,) from the table. Failing that, from stack headers that say neither 0 nor 1 Å."""
+        if labels.PIXEL_SIZE in self.metadata:
+            sizes = self.metadata.numbers(labels.PIXEL_SIZE)
+            is_valid = (sizes >= 0.01) & (sizes <= 1000)
+            self.metadata.require("the pixel size", sizes, is_valid, "0.01 to 1000 Å")
+            return sizes
+        stated = {header.pixel_size_angstrom for header in self.stacks.headers.values()}
+        if len(stated) != 1 or (size := stated.pop()) in (None, 1.0):
+            raise InputError(f"{self.path}: has no pixel size; supply --pixel-size")
+        log.warning("%s: using the stack header's pixel size, %g Å", self.path, size)
+        return np.full(len(self), size)
+
+    # Images
+
+    @cached_property
+    def grids(self) -> tuple[list[Grid], Array]:
+        """The distinct grids that the images are stored on, and (n,) each particle's index."""
+        if self.stacks.faults:
+            raise InputError(f"{self.path}: {self.stacks.describe_faults()}")
+        boxes = np.array([header.box for header in self.stacks.headers.values()])
+        boxes = boxes[self.names.stack_index]
+        stated = self.metadata.numbers("rlnImageSize", 0)
+        if len(wrong := np.flatnonzero((stated != 0) & (stated != boxes))):
+            row = wrong[0]
+            raise InputError(
+                f"{self.path}: rlnImageSize is {stated[row]:g} but {self.names.name(row)} "
+                f"has {boxes[row]} px, so the pixel size cannot be trusted; correct both"
+            )
+        first, index = distinct_rows([self.pixel_sizes_angstrom, boxes], len(self))
+        return [
+            Grid(int(boxes[row]), float(self.pixel_sizes_angstrom[row])) for row in first
+        ], index
+
+    @cached_property
+    def grid(self) -> Grid:
+        """The grid that images are delivered on: that of the finest pixel, then the largest box."""
+        grids = self.grids[0]
+        grid = min(grids, key=lambda grid: (grid.pixel_size_angstrom, -grid.box))
+        if not all(map(grid.matches, grids)):
+            log.info("%s: images on %d grids are resampled to %s", self.path, len(grids), grid)
+        return grid
+
+    @cached_property
+    def storage_order(self) -> Array:
+        """The rows, by stack and image number: the fastest order to read, whatever the table's."""
+        stack_rank = np.argsort(np.argsort(self.names.stacks))
+        return np.lexsort((self.names.number, stack_rank[self.names.stack_index]))
+
+    def sample_rows(self, count: int) -> Array:
+        """At most `count` rows, spread evenly over the stacks."""
+        return self.storage_order[np.linspace(0, len(self) - 1, min(count, len(self))).astype(int)]
+
+    # Output
+
+    def save(self, path: PathArg, *, overwrite: bool = False) -> None:
+        """Write the table as `.star`, or as `.cs` if it came from one. It names the same images."""
+        self.check_output_name(Path(path))
+        with staged([path], overwrite=overwrite, inputs=self.files) as (draft,):
+            self.write(draft, Path(path).suffix)
+
+    def check_output_name(self, path: Path) -> None:
+        if path.suffix.lower() not in (".star", ".cs"):
+            raise InputError(f"{path}: the name of a particle file must end in .star or .cs")
+        if path.suffix.lower() == ".cs" and self.metadata.cryosparc is None:
+            raise InputError(
+                f"{path}: only particles that came from .cs have the uid that it needs"
+            )
+
+    def write(self, path: Path, suffix: str = ".star") -> None:
+        """Write straight to a path, in the format of `suffix`. `save` is the safe way."""
+        if suffix.lower() == ".cs":
+            write_cryosparc(path, self.metadata)
+        elif self.stacks.faults:
+            write_relion(path, self.metadata, self.root or self.metadata.recorded_root)
+        else:
+            write_relion(path, with_complete_optics(self.metadata, *self.grids), self.stacks.root)

@@ -1,0 +1,1 @@
+"""Expectation-maximisation: alignment and reconstruction by turns."""

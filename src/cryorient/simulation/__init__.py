@@ -1,0 +1,1 @@
+"""Molecules, and noisy images of them with known poses."""
