@@ -15,6 +15,7 @@ from cryorient.geometry import Poses
 from cryorient.imaging import Ctf, Grid, resample
 from cryorient.io.mrc import read_images
 from cryorient.particles.contrast import estimate_contrast_sign
+from cryorient.particles.halves import split_halves
 from cryorient.particles.table import ParticleTable
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,10 @@ class Particles(ParticleTable):
         # A few images may not show the sign that the whole set shows.
         sign = self.stated_sign if self.stacks.faults else self.contrast_sign
         return replace(super().__getitem__(rows), stated_sign=sign)
+
+    def halves(self, seed: int = 0) -> Array:
+        """(n,) each particle's half, 0 or 1: `rlnRandomSubset`, or a seeded split by micrograph."""
+        return split_halves(self.metadata, self.names.stack_index, self.names.number, seed)
 
     @cached_property
     def estimated_sign(self) -> int | None:

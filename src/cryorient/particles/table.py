@@ -25,7 +25,6 @@ from cryorient.io.star import with_columns
 from cryorient.particles import metadata as labels
 from cryorient.particles.cryosparc import write_cryosparc
 from cryorient.particles.entry_info import declared_symmetry
-from cryorient.particles.halves import split_halves
 from cryorient.particles.metadata import Metadata, distinct_rows
 from cryorient.particles.names import ImageNames, match_rows
 from cryorient.particles.optics import (
@@ -95,10 +94,6 @@ class ParticleTable:
         if isinstance(rows, str):
             raise InputError(f"{self.path}: does not match the particles of {truth.path}: {rows}")
         return rows
-
-    def halves(self, seed: int = 0) -> Array:
-        """(n,) each particle's half, 0 or 1: `rlnRandomSubset`, or a seeded split by micrograph."""
-        return split_halves(self.metadata, self.names.stack_index, self.names.number, seed)
 
     # Poses
 
