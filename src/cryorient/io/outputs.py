@@ -53,6 +53,18 @@ def staged(
         raise
 
 
+@contextmanager
+def staged_in(
+    folder: PathArg | None, names: Sequence[str], *, overwrite: bool, inputs: Iterable[PathArg] = ()
+) -> Iterator[dict[str, Path]]:
+    """`staged` for files of one folder, with each draft under its file's name.
+
+    With no folder there are no drafts.
+    """
+    with staged(files_in(folder, names), overwrite=overwrite, inputs=inputs) as drafts:
+        yield dict(zip(names, drafts, strict=folder is not None))
+
+
 def check_targets(paths: Sequence[Path], overwrite: bool, inputs: Iterable[PathArg] = ()) -> None:
     """Refuse paths that must not be written."""
     existing = [path for path in paths if path.exists()]
@@ -75,6 +87,11 @@ def remove_drafts(targets: Iterable[Path]) -> None:
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_page(path: Path, html: str) -> None:
+    """A file's name in the page may hold bytes that are no text."""
+    path.write_text(html, encoding="utf-8", errors="replace")
 
 
 def files_in(folder: PathArg | None, names: Iterable[str]) -> list[Path]:

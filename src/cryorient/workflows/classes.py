@@ -1,6 +1,6 @@
 """`classify`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.io.mrc import write_stack
-from cryorient.io.outputs import files_in, staged
+from cryorient.io.outputs import staged_in, write_page
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.particles.relion import write_relion
@@ -51,26 +51,27 @@ def classify(
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
         group = particles.point_group(symmetry) if output and particles.has_poses else None
-        with staged(files_in(output, names), overwrite=overwrite, inputs=particles.files) as drafts:
+        with staged_in(output, names, overwrite=overwrite, inputs=particles.files) as drafts:
             result = classify_particles(particles, method, neighbours, classes, seed)
-            if drafts and all_averages:
-                write_stack(drafts[0], result.image_averages(), len(particles), particles.grid)
+            if draft := drafts.get(AVERAGES_FILE):
+                write_stack(draft, result.image_averages(), len(particles), particles.grid)
             if drafts:
-                _write(result, group, drafts[-len(CLASS_FILES) :])
+                _write(result, group, drafts)
     return result
 
 
-def _write(result: Classification, group: PointGroup | None, paths: Sequence[Path]) -> None:
+def _write(result: Classification, group: PointGroup | None, drafts: Mapping[str, Path]) -> None:
     from cryorient.report.classes import classification_report  # Matplotlib is slow to import
 
-    neighbours, stack, classes, particles, report = paths
-    with neighbours.open("wb") as file:
+    with drafts["neighbours.npz"].open("wb") as file:
         np.savez(
             file, allow_pickle=False, format_version=NEIGHBOURS_VERSION, **result.neighbour_arrays()
         )
-    write_stack(stack, [result.averages], len(result.averages), result.particles.grid)
-    write_relion(classes, class_table(result, CLASS_FILES[1]), root=None)
-    classified_particles(result).write(particles)
+    write_stack(
+        drafts["classes.mrcs"], [result.averages], len(result.averages), result.particles.grid
+    )
+    write_relion(drafts["classes.star"], class_table(result, "classes.mrcs"), root=None)
+    classified_particles(result).write(drafts["particles.star"])
     angles: dict[str, Array] = {}
     if group:
         with suppress(InputError):  # poses that cannot be read are no reason to lose the classes
@@ -83,4 +84,4 @@ def _write(result: Classification, group: PointGroup | None, paths: Sequence[Pat
                 name: viewing_angles_degrees(found, views, group) for name, found in stages.items()
             }
     page = classification_report(result, angles, group.name if group else None)
-    report.write_text(page, encoding="utf-8", errors="replace")
+    write_page(drafts["report.html"], page)

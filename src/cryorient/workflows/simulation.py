@@ -14,7 +14,7 @@ from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.imaging import Grid
 from cryorient.io.mrc import write_stack
-from cryorient.io.outputs import files_in, staged, write_json
+from cryorient.io.outputs import staged_in, write_json
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.projection import transform_bytes
 from cryorient.maps.symmetry_mates import SYMMETRIC_ENOUGH, symmetry_correlation
@@ -74,7 +74,7 @@ def simulate(
     inputs = [] if source is None or isinstance(source, Map) else [source]
     with (
         use_threads(threads),
-        staged(files_in(output, ENTRY_FILES), overwrite=overwrite, inputs=inputs) as drafts,
+        staged_in(output, ENTRY_FILES, overwrite=overwrite, inputs=inputs) as drafts,
     ):
         if source is not None:
             molecule = _read_source(source, pixel_size_angstrom)
@@ -110,13 +110,14 @@ def simulate(
         if ligand_atoms:
             density, centres = with_ligand(density, ligand_atoms, group, rng)
             facts["ligand_centres_angstrom"] = centres.tolist()
-        density.write(drafts[0])
-        automatic_mask(density).write(drafts[1])
-        for half, (stack, info, star) in enumerate((drafts[2:5], drafts[5:])):
-            table = microscope.draw_table(density, f"particles_{half}.mrcs", half, rng)
-            write_stack(stack, microscope.images(density, table, rng), len(table), grid)
-            write_json(info, facts)
-            write_relion(star, table, root=None)
+        density.write(drafts["truth.mrc"])
+        automatic_mask(density).write(drafts["mask.mrc"])
+        for half in (0, 1):
+            stack = f"particles_{half}.mrcs"
+            table = microscope.draw_table(density, stack, half, rng)
+            write_stack(drafts[stack], microscope.images(density, table, rng), len(table), grid)
+            write_json(drafts[f"info_{half}.json"], facts)
+            write_relion(drafts[f"particles_{half}.star"], table, root=None)
     return read_entry(output)
 
 

@@ -1,7 +1,7 @@
 """`abinitio` and `symmetry`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cryorient.arrays import PathArg
@@ -11,7 +11,7 @@ from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.initial_model.first_map import FirstMap, first_map
 from cryorient.io.mrc import write_volume
-from cryorient.io.outputs import check_targets, files_in, staged, write_json
+from cryorient.io.outputs import check_targets, files_in, staged, staged_in, write_json, write_page
 from cryorient.maps.volume import Map, check_map_name, holds_a_map, read_map
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
@@ -22,7 +22,8 @@ from cryorient.symmetry.result import Symmetry
 log = logging.getLogger(__name__)
 
 NO_PIXEL_SIZE = 1e-3  # in Å; far below any real one
-SYMMETRY_FILES = ("aligned.mrc", "report.html", "symmetry.json")
+ALIGNED_FILE, ANSWER_FILES = "aligned.mrc", ("report.html", "symmetry.json")
+SYMMETRY_FILES = (ALIGNED_FILE, *ANSWER_FILES)
 
 
 def abinitio(
@@ -52,8 +53,8 @@ def abinitio(
         targets = [output] if output else []
         with staged(targets, overwrite=overwrite, inputs=particles.files) as drafts:
             result = first_map(particles, group, grid, seed)
-            if drafts:
-                result.map.write(drafts[0])
+            for draft in drafts:
+                result.map.write(draft)
     return result
 
 
@@ -83,16 +84,15 @@ def find_symmetry(
             raise InputError(f"{source.path}: holds particles, and half maps go with a map")
         given = source.files if isinstance(source, Particles) else [source, *(half_maps or [])]
         inputs = [path for path in given if not isinstance(path, Map)]
-        targets = files_in(output, SYMMETRY_FILES)
-        check_targets(targets, overwrite, inputs)
-        with staged(targets[1:], overwrite=overwrite) as drafts:
+        check_targets(files_in(output, SYMMETRY_FILES), overwrite, inputs)
+        with staged_in(output, ANSWER_FILES, overwrite=overwrite) as drafts:
             if isinstance(source, Particles):
                 result = symmetry_of_particles(source, seed)
             else:
                 result = _of_map(source, half_maps, pixel_size_angstrom)
-            if drafts:
-                _write(result, Path(inputs[0]).name if inputs else "a map", *drafts)
-                _write_map(result, targets[0], overwrite)
+            if output is not None:
+                _write(result, Path(inputs[0]).name if inputs else "a map", drafts)
+                _write_map(result, Path(output, ALIGNED_FILE), overwrite)
     return result
 
 
@@ -114,11 +114,11 @@ def _of_map(
     return (symmetry_of_unscaled_map if unscaled else symmetry_of_map)(density, halves)
 
 
-def _write(result: Symmetry, name: str, report: Path, summary: Path) -> None:
+def _write(result: Symmetry, name: str, drafts: Mapping[str, Path]) -> None:
     from cryorient.report.symmetry import symmetry_report  # Matplotlib is slow to import
 
-    report.write_text(symmetry_report(result, name), encoding="utf-8", errors="replace")
-    write_json(summary, result.to_dict())
+    write_page(drafts["report.html"], symmetry_report(result, name))
+    write_json(drafts["symmetry.json"], result.to_dict())
 
 
 def _write_map(result: Symmetry, path: Path, overwrite: bool) -> None:
