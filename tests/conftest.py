@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,8 +26,33 @@ settings.load_profile("seeded")
 
 
 def skip_unless(available, reason):
-    if not available:
-        (pytest.fail if os.environ.get("CRYORIENT_TESTS_MUST_RUN") else pytest.skip)(reason)
+    """Skip a test, or at its top a whole file. Where every test must run, fail instead."""
+    __tracebackhide__ = True
+    if available:
+        return
+    if os.environ.get("CRYORIENT_TESTS_MUST_RUN"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def needs_pytorch():
+    __tracebackhide__ = True
+    found = all(map(find_spec, ("torch", "timm", "lightning")))
+    skip_unless(found, "needs PyTorch: pip install '.[neural]'")
+
+
+def needs_cuda_compiler():
+    __tracebackhide__ = True
+    skip_unless(find_spec("numba_cuda"), "needs the CUDA compiler: pip install '.[cuda-compiler]'")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch, for a test in a file that otherwise does without."""
+    needs_pytorch()
+    import torch
+
+    return torch
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,9 @@
 """Every job on a GPU against the CPU. `pytest -m cuda` takes a real one; the rest use a mock."""
 
+from conftest import needs_cuda_compiler
+
+needs_cuda_compiler()
+
 import ast
 import logging
 from pathlib import Path

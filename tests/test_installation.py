@@ -43,3 +43,21 @@ def test_with_nowhere_to_cache_it_still_runs_and_says_what_to_set(run_unwritable
     done = run_unwritable(tmp_path / "file")
     assert done.stdout == "1.0 0\n"
     assert done.stderr.count("NUMBA_CACHE_DIR") == 1
+
+
+def test_without_the_extra_the_rest_works_and_networks_say_what_to_install(project):
+    code = """import sys
+sys.modules.update(torch=None, timm=None, lightning=None)
+from cryorient import *
+from cryorient.cli import run
+print(run("preprocess particles.star -o out --box 16".split()))
+print(run("train particles.star -o model --method image2sphere".split()))
+from cryorient.cesped import ParticlesDataset
+"""
+    project.write()
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=project.folder, capture_output=True, text=True
+    )
+    assert done.stdout.split()[-2:] == ["0", "1"]
+    assert "error: this needs torch, timm, lightning" in done.stderr
+    assert done.stderr.splitlines()[-1].endswith("pip install '.[neural]'")

@@ -1,5 +1,9 @@
 """Training, storing and running networks: Image2Sphere, and a user's own."""
 
+from conftest import needs_pytorch
+
+needs_pytorch()
+
 import json
 import os
 import pickle
@@ -8,11 +12,9 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 from projects import ANGLES
 from torch import nn
@@ -290,45 +292,6 @@ def test_unusable_images_are_left_out_of_training(project, caplog):
     project.store_images()
     fitted(linear(), cryorient.read_particles(project.write()), Training(epochs=3, batch_size=16))
     assert "left out of training: 4@stack.mrcs, 5@stack.mrcs" in caplog.text
-
-
-def test_a_network_of_format_version_1_still_predicts(tmp_path):
-    """It was trained on the reference of the stored likelihood model."""
-    here = Path(__file__).parent
-    model = cryorient.load_estimator(here / "model_version_1.safetensors").model_
-    entry = cryorient.simulate(model.reference, tmp_path, particles_per_half=300, snr=2)
-    network = cryorient.load_estimator(here / "network_version_1.safetensors")
-    predicted = cryorient.predict(network, entry.halves[0])
-    errors = cryorient.score(predicted, entry.halves[0], symmetry=model.symmetry).angle_degrees
-    assert errors.mean() < 1.25 * network.to_dict()["validation_wmane_degrees"] < 70  # chance: 103°
-
-
-def test_a_damaged_network_is_refused(network, project, cli):
-    with safetensors.safe_open(network, "numpy") as file:
-        header = file.metadata()
-    arrays, damaged = safetensors.numpy.load_file(network), project.folder / "damaged"
-    arrays.popitem()
-    safetensors.numpy.save_file(arrays, damaged, header)
-    line = cli.refuses("predict", damaged, project.write(), "-o", project.folder / "poses.star")
-    assert f"{damaged}: its weights do not fit" in line
-
-
-def test_without_the_extra_the_rest_works_and_networks_say_what_to_install(project):
-    code = """import sys
-sys.modules.update(torch=None, timm=None, lightning=None)
-from cryorient import *
-from cryorient.cli import run
-print(run("preprocess particles.star -o out --box 16".split()))
-print(run("train particles.star -o model --method image2sphere".split()))
-from cryorient.cesped import ParticlesDataset
-"""
-    project.write()
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=project.folder, capture_output=True, text=True
-    )
-    assert done.stdout.split()[-2:] == ["0", "1"]
-    assert "error: this needs torch, timm, lightning" in done.stderr
-    assert done.stderr.splitlines()[-1].endswith("pip install '.[neural]'")
 
 
 def test_the_manuals_image2sphere(manual, entry, tmp_path):

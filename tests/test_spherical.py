@@ -1,5 +1,9 @@
 """The parts of Image2Sphere: equivariance, slow references, and augmentation against RELION."""
 
+from conftest import needs_pytorch
+
+needs_pytorch()
+
 import mrcfile
 import numpy as np
 import pytest
