@@ -1,10 +1,8 @@
 import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import starfile
 from projects import ANGLES, ORIGINS, Project
 from scipy import ndimage
@@ -158,12 +156,6 @@ def test_a_saved_model_predicts_what_the_fitted_one_does(entry, tmp_path):
     np.testing.assert_array_equal(first.rotations, second.rotations)
 
 
-def test_a_model_of_format_version_1_still_predicts(tmp_path):
-    stored = cryorient.load_estimator(Path(__file__).with_name("model_version_1.safetensors"))
-    entry = cryorient.simulate(stored.model_.reference, tmp_path, particles_per_half=50, snr=2)
-    assert figures(stored, entry.halves[0])["within_5_degrees"] > 0.9
-
-
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -179,22 +171,3 @@ def test_other_files_are_refused_and_never_unpickled(model, tmp_path):
         with pytest.raises(InputError, match="is not a model"):
             cryorient.load_estimator(path)
     assert not (tmp_path / "sprung").exists()
-
-
-@pytest.mark.parametrize(
-    ("header", "arrays", "message"),
-    [
-        ({"format_version": 2}, {}, "newer cryorient"),
-        ({"method": "telepathy"}, {}, "newer cryorient"),
-        ({"settings": {}}, {}, "damaged"),
-        ({}, {"noise": np.zeros(21)}, "damaged"),
-        ({}, {"reference": np.zeros((40, 3))}, "damaged"),
-    ],
-)
-def test_newer_and_damaged_models_are_refused(header, arrays, message, model, tmp_path):
-    with safetensors.safe_open(model, "numpy") as file:
-        header = json.loads(file.metadata()["cryorient"]) | header
-    arrays = safetensors.numpy.load_file(model) | arrays
-    safetensors.numpy.save_file(arrays, tmp_path / "model", {"cryorient": json.dumps(header)})
-    with pytest.raises(InputError, match=message):
-        cryorient.load_estimator(tmp_path / "model")

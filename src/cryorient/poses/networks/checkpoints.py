@@ -2,6 +2,7 @@
 
 import logging
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,10 @@ class Epochs(Checkpoint):
 
 
 class SafeFiles(CheckpointIO):
-    """Checkpoints that are replaced whole, and whose loading runs no code."""
+    """Checkpoints that are replaced whole, and whose loading runs no code.
+
+    PyTorch stores a CRC of each part of its archive, but does not check them when it loads.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
         with staged([path], overwrite=True) as (draft,), draft.open("wb") as file:
@@ -90,6 +94,9 @@ class SafeFiles(CheckpointIO):
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         with Path(path).open("rb") as file:
             try:
+                if part := zipfile.ZipFile(file).testzip():
+                    raise zipfile.BadZipFile(f"{part} fails its CRC")
+                file.seek(0)
                 checkpoint = torch.load(file, "cpu", weights_only=True)
                 version = checkpoint["cryorient_format_version"]
             except Exception as error:  # PyTorch raises many kinds

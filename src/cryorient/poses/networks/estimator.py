@@ -92,7 +92,8 @@ class NetworkEstimator(StoredEstimator):
 
     def predict(self, particles: Particles) -> Poses:
         """Rotations and confidences. The origins are zero: `refine` finds them."""
-        operators = torch.tensor(point_group(self.symmetry).operators).float()
+        group = point_group(self.symmetry)
+        operators = torch.tensor(group.operators).float()
 
         def poses(output: Tensor, usable: Array) -> tuple[Array, Array]:
             found = likeliest_poses(output, operators.to(output.device))
@@ -100,7 +101,7 @@ class NetworkEstimator(StoredEstimator):
             return np.where(usable[:, None, None], rotations, np.eye(3)), confidence * usable
 
         rotations, confidence = self._run(particles, None, poses)
-        return Poses(rotations, np.zeros((len(particles), 2)), confidence)
+        return Poses(rotations, np.zeros((len(particles), 2)), confidence, symmetry=group)
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
