@@ -9,10 +9,11 @@ from scipy import ndimage
 
 from cryorient.classes.averages import add_turned
 from cryorient.classes.bispectrum import bispectrum, randomised_pca, strongest_triples
-from cryorient.classes.steerable_pca import Components, fourier_bessel_functions, steerable_pca
+from cryorient.classes.steerable_pca import Components, steerable_pca
 from cryorient.classes.whitening import Whitened
 from cryorient.diffusion.vector import plane_transforms
 from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.fourier_bessel import fourier_bessel_functions
 from cryorient.imaging.steerable import Layout, SteerableBasis, in_blocks
 
 DISC = FourierDisc.of(40, 14)

@@ -23,13 +23,14 @@ from cryorient.classes.kmeans import (
     spread_seeds,
 )
 from cryorient.classes.neighbours import diffusion_neighbours, invariant_neighbours, neighbour_means
-from cryorient.classes.steerable_pca import Components, fourier_bessel_functions, steerable_pca
+from cryorient.classes.steerable_pca import Components, steerable_pca
 from cryorient.classes.whitening import Whitened
 from cryorient.compute.cluster import map_shares
 from cryorient.compute.devices import device_of
 from cryorient.compute.progress import Advance
 from cryorient.compute.threads import joined, parallel_map, pieces, split
 from cryorient.geometry.grids import hexagonal_lattice
+from cryorient.imaging.fourier_bessel import fourier_bessel_functions
 from cryorient.imaging.steerable import SteerableBasis
 
 FARTHEST = 0.22

@@ -15,7 +15,6 @@ from scipy.spatial.transform import Rotation
 
 from cryorient.alignment.pose_sampling import draw_cells
 from cryorient.arrays import Array
-from cryorient.classes.steerable_pca import fourier_bessel_functions
 from cryorient.compute.devices import Device, choose_device
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.threads import joined, parallel_map, pieces
@@ -28,6 +27,7 @@ from cryorient.geometry import (
 )
 from cryorient.geometry.grids import hexagonal_lattice
 from cryorient.imaging.disc import WEIGHT, FourierDisc
+from cryorient.imaging.fourier_bessel import fourier_bessel_functions
 from cryorient.imaging.steerable import SteerableBasis, in_blocks
 from cryorient.imaging.steerable_kernels import LOWEST
 from cryorient.maps.projection import padded_transform, slices
