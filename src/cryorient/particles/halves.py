@@ -3,10 +3,10 @@
 import logging
 
 import numpy as np
-import pyarrow.compute as pc
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
+from cryorient.particles.duplicates import MICROGRAPH, micrograph_index
 from cryorient.particles.metadata import Metadata
 
 log = logging.getLogger(__name__)
@@ -18,28 +18,54 @@ def has_half_sets(metadata: Metadata) -> bool:
     return len(subsets) == 2 and bool(np.isfinite(subsets).all())
 
 
-def split_halves(metadata: Metadata, stack_index: Array, number: Array, seed: int) -> Array:
+def split_halves(metadata: Metadata, image: Array, molecule: Array, seed: int) -> Array:
     """Each particle's half, 0 or 1: the file's, or else a seeded split.
 
-    Picks from one micrograph can overlap and so share noise, which is why micrographs stay whole
-    wherever that gives halves of a like size. Rows that name one image always stay together.
+    A molecule in both halves would correlate their noise, so its rows always stay together.
+
+    Args:
+        image: (n,) numbers that put the images in an order which is not the table's.
+        molecule: (n,) for each row, the first that shows the same molecule.
     """
-    if has_half_sets(metadata):
-        subset = metadata.numbers("rlnRandomSubset")
-        return (subset == subset.max()).astype(int)
-    units = {"particle": np.unique_inverse(stack_index * (number.max() + 1) + number)[1]}
-    if "rlnMicrographName" in metadata.rows.column_names:
-        names = pc.dictionary_encode(metadata.rows["rlnMicrographName"]).combine_chunks()
-        units = {"micrograph": np.asarray(pc.rank(names.dictionary))[names.indices] - 1} | units
-    for kind, unit in units.items():
-        sizes = np.bincount(unit.astype(int))
+    if not has_half_sets(metadata):
+        half, unit = _seeded_split(metadata, image, molecule, seed)
+        log.info("%s: has no two half sets; split by %s with seed %d", metadata.path, unit, seed)
+        return half
+    subset = metadata.numbers("rlnRandomSubset")
+    half = (subset == subset.max()).astype(int)
+    if len(torn := np.unique(molecule[half != half[molecule]])):
+        log.warning(
+            "%s: rlnRandomSubset has %d molecules in both half sets; each goes to one",
+            metadata.path,
+            len(torn),
+        )
+        drawn = _seeded_split(metadata, image, molecule, seed)[0]
+        half = np.where(np.isin(molecule, torn), drawn, half)
+        if half.min() == half.max():
+            return drawn
+    return half
+
+
+def _seeded_split(
+    metadata: Metadata, image: Array, molecule: Array, seed: int
+) -> tuple[Array, str]:
+    """The halves (n,), and the unit that stayed whole.
+
+    Picks from one micrograph can overlap and so share noise, which is why micrographs stay whole
+    wherever that gives halves of a like size.
+    """
+    keys = {"particle": image}
+    if MICROGRAPH in metadata.rows.column_names:
+        keys = {"micrograph": micrograph_index(metadata)} | keys
+    for kind, key in keys.items():
+        lowest = key.copy()
+        np.minimum.at(lowest, molecule, key)
+        unit = np.unique_inverse(lowest[molecule])[1]
+        sizes = np.bincount(unit)
         order = np.random.default_rng(seed).permutation(len(sizes))
         middles = np.empty(len(sizes))
         middles[order] = np.cumsum(sizes[order]) - sizes[order] / 2
         half = (middles > len(unit) / 2).astype(int)[unit]
         if 0.3 < half.mean() < 0.7:
-            log.info(
-                "%s: has no two half sets; split by %s with seed %d", metadata.path, kind, seed
-            )
-            return half
+            return half, kind
     raise InputError(f"{metadata.path}: has too few particles to split into two halves")

@@ -15,6 +15,7 @@ from cryorient.geometry import Poses
 from cryorient.imaging import Ctf, Grid, resample
 from cryorient.io.mrc import read_images
 from cryorient.particles.contrast import estimate_contrast_sign
+from cryorient.particles.duplicates import find_molecules, image_keys
 from cryorient.particles.halves import split_halves
 from cryorient.particles.table import ParticleTable
 
@@ -56,12 +57,43 @@ class Particles(ParticleTable):
     def __getitem__(self, rows: Array | slice | list[int]) -> Self:
         """A subset, by slice, row numbers or mask."""
         # A few images may not show the sign that the whole set shows.
-        sign = self.stated_sign if self.stacks.faults else self.contrast_sign
-        return replace(super().__getitem__(rows), stated_sign=sign)
+        sign = None if self.stacks.faults or self.sign_is_unclear else self.contrast_sign
+        return replace(super().__getitem__(rows), stated_sign=self.stated_sign or sign)
+
+    @cached_property
+    def molecules(self) -> Array:
+        """(n,) for each row, the first that shows the same molecule, by image or by coordinates."""
+        return find_molecules(self)
+
+    @property
+    def duplicates(self) -> Array:
+        """(n,) which rows repeat the molecule of an earlier one, as symmetry-expanded rows do."""
+        return self.molecules != np.arange(len(self))
 
     def halves(self, seed: int = 0) -> Array:
-        """(n,) each particle's half, 0 or 1: `rlnRandomSubset`, or a seeded split by micrograph."""
-        return split_halves(self.metadata, self.names.stack_index, self.names.number, seed)
+        """(n,) each particle's half, 0 or 1: `rlnRandomSubset`, or a seeded split by micrograph.
+
+        Duplicates are always in one half.
+        """
+        return split_halves(self.metadata, image_keys(self), self.molecules, seed)
+
+    @property
+    def recorded_resolution_angstrom(self) -> float:
+        """The finest detail that any image holds."""
+        return 2 * self.grid.pixel_size_angstrom
+
+    @property
+    def sign_is_unclear(self) -> bool:
+        """Whether the contrast is neither stated nor shown. Images are then read as stored."""
+        return self.stated_sign is None and self.estimated_sign is None
+
+    def require_sign(self) -> None:
+        """Refuse particles of unclear contrast: a map of them could come out negative."""
+        if self.sign_is_unclear:
+            raise InputError(
+                f"{self.path}: the images do not show whether protein is bright or dark; "
+                "pass --contrast bright (as RELION extracts particles) or --contrast dark"
+            )
 
     @cached_property
     def estimated_sign(self) -> int | None:
