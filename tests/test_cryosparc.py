@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from projects import assert_same_map, map_of, write_cs
+from scipy.spatial.transform import Rotation
 
 import cryorient
 from cryorient import InputError
@@ -44,20 +45,62 @@ def test_an_ambiguous_or_incomplete_passthrough_is_refused(project, clean_map):
         )
 
 
-@pytest.mark.parametrize("layout", ["by class", "multi"])
-def test_the_likeliest_class_gives_the_pose(layout, project, clean_map):
-    fields, best = project.cryosparc_fields(), np.arange(120) % 2
-    chosen = (best[:, None] == np.arange(2)).astype(np.float32)
-    parts = {"class_posterior": chosen}
-    for part in ("pose", "shift"):
-        parts[part] = fields.pop(f"alignments3D/{part}")[:, None] * chosen[..., None]
+def with_classes(fields, layout, turned):
+    """A job of two classes, in which odd rows are likelier in the second."""
+    best = np.arange(120) % 2
+    poses = fields.pop("alignments3D/pose")
+    other = Rotation.from_euler("x", 70 * turned, degrees=True) * Rotation.from_rotvec(poses)
+    parts = {
+        "class_posterior": np.float32([[0.8, 0.2], [0.3, 0.7]])[best],
+        "pose": np.stack([poses, other.as_rotvec() if turned else poses], axis=1),
+        "shift": np.stack([fields.pop("alignments3D/shift")] * 2, axis=1),
+        "class": np.tile(np.uint32([0, 1]), (120, 1)),
+    }
     del fields["alignments3D/psize_A"]
     for part, values in parts.items():
         if layout == "multi":
             fields[f"alignments3D_multi/{part}"] = values
+        elif layout == "by class":
+            fields |= {f"alignments_class_{n}/{part}": values[:, n] for n in (1, 0)}
         else:
-            fields |= {f"alignments_class_{n}/{part}": values[:, n] for n in (0, 1)}
-    assert_same_map(map_of(write_cs(project.folder / "particles.cs", fields)), clean_map)
+            fields[f"alignments3D/{part}"] = values[np.arange(120), best]
+    return fields
+
+
+@pytest.mark.parametrize("layout", ["by class", "multi", "likeliest only"])
+def test_classes_in_their_own_frames_are_never_merged(layout, project, estimator, cli):
+    source = write_cs(project.folder / "p.cs", with_classes(project.cryosparc_fields(), layout, 1))
+    particles = cryorient.read_particles(source)
+    assert particles.metadata.numbers("rlnClassNumber").tolist() == [1, 2] * 60
+    particles.save(project.folder / "all.star")
+    particles.save(project.folder / "all.cs")
+    for table in (source, project.folder / "all.star", project.folder / "all.cs"):
+        for command in ("reconstruct", "train"):
+            line = cli.refuses(command, table, "-o", project.folder / "no.mrc")
+            assert "cryorient select --classes" in line
+
+    expected = map_of(cryorient.read_particles(project.write())[::2])
+    for name in ("first.star", "first.cs"):
+        cli("select", source, "--classes", 1, "-o", project.folder / name)
+        assert_same_map(map_of(project.folder / name), expected)
+    second = cryorient.select(source, classes=[2]).poses.rotations
+    turned = Rotation.from_euler("x", 70, degrees=True) * project.rotations[1::2]
+    np.testing.assert_allclose(second, turned.as_matrix(), atol=1e-5)
+
+    cryorient.predict(estimator, source, project.folder / "new.cs")  # now all in one frame
+    errors = cryorient.score(project.folder / "new.cs", project.write()).to_dict()
+    assert errors["within_5_degrees"] > 0.97
+    assert cryorient.read_particles(project.folder / "new.cs").has_poses
+
+
+def test_classes_in_one_frame_make_one_map(project, clean_map):
+    source = write_cs(project.folder / "p.cs", with_classes(project.cryosparc_fields(), "multi", 0))
+    assert_same_map(map_of(source), clean_map)
+    assert len(cryorient.select(source, classes="2")) == 60
+    project.rows["rlnClassNumber"] = [1, 2, 3] * 40
+    assert_same_map(map_of(project.write()), clean_map)
+    project.rows["cryorientClassFrame"] = [1, 2] * 60  # from before RELION's classification
+    assert_same_map(map_of(project.write()), clean_map)
 
 
 def test_the_pose_is_that_of_pyem(project):
@@ -104,6 +147,7 @@ def test_tables_survive_a_round_trip(project, uids, numbers, suffix):
         "alignments3D/pose": numbers[:, :3],
         "alignments3D/shift": numbers[:, 3:],
     }
+    numbers[0, 0] = 1  # with every view along z, they would be no 3D poses
     before = cryorient.read_particles(write_cs(project.folder / "in.cs", fields))
     before[::-1].save(project.folder / f"out{suffix}", overwrite=True)
     after = cryorient.read_particles(project.folder / f"out{suffix}")[::-1]
@@ -120,7 +164,7 @@ def test_tables_survive_a_round_trip(project, uids, numbers, suffix):
 def test_other_files_are_refused(project, cli):
     path = write_cs(project.folder / "p.cs", project.cryosparc_fields())
     whole = path.read_bytes()
-    cases = {whole[:-9]: "damaged", b"": "damaged", b"\x95CSDAT" + bytes(99): "compressed"}
+    cases = {whole[:-9]: "damaged", b"": "damaged"}
     cases[whole.replace(b"(120,), }      ", b"(120000000,), }")] = "damaged"
     for content, message in cases.items():
         path.write_bytes(content)

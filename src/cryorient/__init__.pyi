@@ -34,6 +34,7 @@ from .workflows.poses import refine as refine
 from .workflows.poses import train as train
 from .workflows.scoring import score as score
 from .workflows.screening import screen as screen
+from .workflows.selection import select as select
 from .workflows.simulation import simulate as simulate
 from .workflows.symmetry import abinitio as abinitio
 from .workflows.symmetry import find_symmetry as find_symmetry

@@ -11,7 +11,7 @@ from cryorient.diffusion.vector import plane_transforms
 from cryorient.geometry import Poses
 from cryorient.io.star import with_columns
 from cryorient.particles import Particles
-from cryorient.particles.metadata import Metadata, plain_optics
+from cryorient.particles.metadata import TYPICAL_MICROSCOPE, Metadata, plain_optics
 
 QUALITY = "cryorientQuality"
 
@@ -54,4 +54,14 @@ def class_table(result: Classification, stack_name: str) -> Metadata:
         QUALITY: result.class_quality,
         "rlnOpticsGroup": np.ones_like(numbers),
     }
-    return Metadata(Path(stack_name), pa.table(rows), plain_optics(result.particles.grid))
+    optics = plain_optics(result.particles.grid, _commonest_microscope(result.particles.metadata))
+    return Metadata(Path(stack_name), pa.table(rows), optics)
+
+
+def _commonest_microscope(metadata: Metadata) -> dict[str, float]:
+    """The voltage, Cs and amplitude contrast of the largest optics group."""
+    row = (metadata.group_index == np.bincount(metadata.group_index).argmax()).argmax()
+    return {
+        label: float(metadata.numbers(label, typical)[row])
+        for label, typical in TYPICAL_MICROSCOPE.items()
+    }

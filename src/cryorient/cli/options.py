@@ -13,7 +13,8 @@ import cryorient
 _READING, _NETWORKS = "Reading particles", "Networks"
 
 ParticlesPath = Annotated[
-    Path, Argument(metavar="PARTICLES", help="A RELION .star, a cryoSPARC .cs, or an MRC stack.")
+    Path,
+    Argument(metavar="PARTICLES", help="A RELION .star, a cryoSPARC .cs or .csg, or an MRC stack."),
 ]
 ENTRY_HELP = "A CESPED entry's name, or a folder laid out like one."
 EntryPath = Annotated[Path, Argument(metavar="ENTRY", help=ENTRY_HELP)]
@@ -31,7 +32,8 @@ OutputFolder = Annotated[
 Symmetry = Annotated[
     str | None,
     Option(
-        metavar="G", help="Cn, Dn, T, O, I or I1 to I4. By default that of the CESPED entry, or C1."
+        metavar="G",
+        help="Cn, Dn, T, O, I or I1 to I4. By default that of the table or its entry, or C1.",
     ),
 ]
 Method = Annotated[Literal["likelihood", "image2sphere"], Option(help="The estimator.")]

@@ -37,6 +37,14 @@ class PointGroup:
     def __str__(self) -> str:
         return self.name
 
+    def has_operators_of(self, other: "PointGroup") -> bool:
+        """Whether the two are one group on the same axes, as I and I2 are."""
+        return len(self) == len(other) and self.includes(other)
+
+    def includes(self, other: "PointGroup") -> bool:
+        """Whether every operator of the other is one of these."""
+        return bool((self._largest_overlap(other.operators) > 3 - 1e-6).all())
+
     def rotation_distance_degrees(self, first: Array, second: Array) -> Array:
         """The angle (n,) between rotations (n, 3, 3), to the nearest symmetry mate."""
         trace = self._largest_overlap(np.einsum("nik,njk->nij", first, second))

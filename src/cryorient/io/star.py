@@ -43,13 +43,16 @@ def read_star(path: Path) -> tuple[list[Block], list[str]]:
         raise InputError(f"{path}: is not a STAR file: it has no data_ block")
     is_comment = np.asarray(pc.starts_with(lines, "#"))
     has_content = ~is_comment & (np.asarray(pc.binary_length(lines)) > 0)
-    if has_content[: starts[0]].any():
-        raise InputError(f"{path}, line {has_content.argmax() + 1}: text before the first data_")
+    # A title row, as a spreadsheet adds, is skipped. A label there means that a data_ was lost.
+    preamble = lines[: starts[0]].to_pylist()
+    for number, line in enumerate(preamble, 1):
+        if line.lower().startswith(("_", "loop_")):
+            raise InputError(f"{path}, line {number}: a table starts before the first data_")
     blocks = [
         _read_block(path, lines, start + np.flatnonzero(has_content[start:stop]))
         for start, stop in pairwise([*starts, len(lines)])
     ]
-    return blocks, [line[1:].strip() for line in lines[: starts[0]].to_pylist() if line]
+    return blocks, [line[1:].strip() for line in preamble if line.startswith("#")]
 
 
 def _read_lines(path: Path) -> pa.ChunkedArray:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from cryorient.arrays import Array
 from cryorient.compute.progress import progress
@@ -61,7 +60,8 @@ def copy_table(particles: Particles, stack: str, grid: Grid, flipped: bool, path
         columns["rlnImageOriginalName"] = old.rows["rlnImageName"]
     if particles.has_origins and labels.ORIGINS[0] not in old:
         columns |= zip(labels.ORIGINS, particles.origins_angstrom().T, strict=True)
-    rows, optics = _without_stale(with_columns(old.rows, columns)), _without_stale(old.optics)
+    kept = old.without(_STALE)
+    rows, optics = with_columns(kept.rows, columns), kept.optics
     if flipped and particles.ctf is not None:
         marks = old.group_numbers("rlnCtfDataAreCtfPremultiplied", 0) == 0
         optics = with_columns(optics, {FLIPPED: marks.astype(int)})
@@ -72,7 +72,3 @@ def copy_table(particles: Particles, stack: str, grid: Grid, flipped: bool, path
         optics = with_columns(optics, {"rlnMtfFileName": [str(root / name) for name in names]})
     new = replace(old, rows=rows, optics=optics)
     write_relion(path, with_complete_optics(new, [grid], np.zeros(count, int)), root=None)
-
-
-def _without_stale(table: pa.Table) -> pa.Table:
-    return table.drop_columns([label for label in _STALE if label in table.column_names])

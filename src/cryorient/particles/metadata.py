@@ -1,5 +1,6 @@
 """A particle table in the form of RELION 3.1, which every dialect is brought to."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 from cryorient.imaging import Grid
+from cryorient.io.cryosparc import Fields
 from cryorient.io.star import Block
 from cryorient.limits import MAX_MAGNITUDE
 
@@ -24,7 +26,13 @@ CONFIDENCE = "rlnParticleFigureOfMerit"
 TRUE_CONFIDENCE = "rlnMaxValueProbDistribution"
 ALIGNED_RESOLUTION = "cryorientAlignedResolution"
 PARTICLE_SCORE = "cryorientParticleScore"
+SYMMETRY = "cryorientSymmetry"
+STACK_ROOT = "cryorientStackRoot"
+CLASS = "rlnClassNumber"
+CLASS_PROBABILITY = "cryorientClassProbability"
+CLASS_FRAME = "cryorientClassFrame"  # the class whose map a pose refers to, where frames differ
 PIXEL_SIZE = "rlnImagePixelSize"
+MAGNIFICATION_MATRIX = ("rlnMagMat00", "rlnMagMat01", "rlnMagMat10", "rlnMagMat11")
 # Each label that a CTF needs besides the defocus, and the option that supplies it.
 MICROSCOPE = {
     "rlnVoltage": "--voltage",
@@ -44,7 +52,8 @@ class Metadata:
         optics: one row an optics group.
         other_blocks: the rest of a STAR file, kept to be written back.
         recorded_root: where the stack paths start, if the file says so.
-        cryosparc: the records of a `.cs` file, row for row, kept to be written back.
+        relative_root: the same, as the file's comment has it: it follows a project that moves.
+        cryosparc: the fields of a `.cs` file, row for row, kept to be written back.
         companions: other files that were read with it.
     """
 
@@ -53,7 +62,8 @@ class Metadata:
     optics: pa.Table
     other_blocks: tuple[Block, ...] = ()
     recorded_root: Path | None = None
-    cryosparc: Array | None = None
+    relative_root: Path | None = None
+    cryosparc: Fields | None = None
     companions: tuple[Path, ...] = ()
 
     def __len__(self) -> int:
@@ -63,8 +73,17 @@ class Metadata:
         return label in self.rows.column_names or label in self.optics.column_names
 
     def take(self, rows: Array) -> "Metadata":
-        records = None if self.cryosparc is None else self.cryosparc[rows]
-        return replace(self, rows=self.rows.take(rows), cryosparc=records)
+        fields = self.cryosparc and {name: values[rows] for name, values in self.cryosparc.items()}
+        return replace(self, rows=self.rows.take(rows), cryosparc=fields)
+
+    def without(self, labels: Iterable[str]) -> "Metadata":
+        """The table less these columns, wherever it has them."""
+        unwanted = set(labels)
+        rows, optics = (
+            table.drop_columns([label for label in table.column_names if label in unwanted])
+            for table in (self.rows, self.optics)
+        )
+        return replace(self, rows=rows, optics=optics)
 
     @cached_property
     def group_index(self) -> Array:
@@ -115,9 +134,9 @@ class Metadata:
             )
 
 
-def plain_optics(grid: Grid) -> pa.Table:
+def plain_optics(grid: Grid, microscope: Mapping[str, float] = TYPICAL_MICROSCOPE) -> pa.Table:
     """An optics table of one group, for images that we make."""
-    group = {"rlnOpticsGroup": 1, "rlnOpticsGroupName": "opticsGroup1", **TYPICAL_MICROSCOPE}
+    group = {"rlnOpticsGroup": 1, "rlnOpticsGroupName": "opticsGroup1", **microscope}
     images = {
         PIXEL_SIZE: grid.pixel_size_angstrom,
         "rlnImageSize": grid.box,

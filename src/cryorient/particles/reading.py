@@ -33,11 +33,11 @@ def read_particles(
     contrast: Contrast = "auto",
     passthrough: PathArg | None = None,
 ) -> Particles:
-    """Read a RELION `.star`, a cryoSPARC `.cs`, or a bare MRC stack.
+    """Read a RELION `.star`, a cryoSPARC `.cs` or `.csg`, or a bare MRC stack.
 
     Args:
-        root: where the stack paths start. By default the file's folder, the folders above it and
-            the working directory are tried.
+        root: where the stack paths start. By default the folder that the file records is tried,
+            then its own folder and its project's.
         pixel_size_angstrom, voltage_kv, cs_mm, amplitude_contrast: values for every particle,
             which supply or replace the file's.
         contrast: whether protein is bright or dark in the stacks. By default the images tell.
@@ -51,7 +51,7 @@ def read_particles(
     if contrast not in _SIGNS:
         raise InputError(f"--contrast must be auto, bright or dark, not {contrast!r}")
     match path.suffix.lower():
-        case ".cs":
+        case ".cs" | ".csg":
             metadata = read_cryosparc(path, None if passthrough is None else Path(passthrough))
         case ".mrcs" | ".mrc":
             metadata = _bare_stack(path)

@@ -16,12 +16,15 @@ from cryorient.errors import InputError
 from cryorient.io.star import Block, read_star, with_columns, write_star
 from cryorient.particles import metadata as labels
 from cryorient.particles.metadata import Metadata, as_numbers, distinct_rows
+from cryorient.particles.recorded_root import root_text, take_recorded_root
 
 _ROOT_COMMENT = "Image paths start at "
 _MAGNIFICATION = ("rlnDetectorPixelSize", "rlnMagnification")
 _PER_GROUP = (
     *labels.MICROSCOPE,
     labels.PIXEL_SIZE,
+    "rlnImageSize",
+    *labels.MAGNIFICATION_MATRIX,
     "rlnBeamTiltX",
     "rlnBeamTiltY",
     "rlnCtfDataArePhaseFlipped",
@@ -30,6 +33,15 @@ _PER_GROUP = (
 _OTHER_KINDS = {
     "tomography": ("rlnTomoName", "rlnTomoParticleName", "rlnTomoTiltSeriesPixelSize"),
     "helical": ("rlnHelicalTubeID", "rlnHelicalTrackLength", "rlnHelicalTrackLengthAngst"),
+}
+_IN_THREE_DIMENSIONS = ("rlnCtfImage", "rlnCoordinateZ", "rlnOriginZ", "rlnOriginZAngst")
+# How the labels of each other program start, and the way from its tables to RELION's.
+_OTHER_PROGRAMS = {
+    "cisTEM": (("cisTEM",), "export its refinement package from cisTEM in RELION's format"),
+    "Xmipp": (
+        ("itemId", "anglePsi", "ctfDefocusU"),
+        "export the particles with Scipion's protocol `relion - export particles`",
+    ),
 }
 _KNOWN_LABELS = {
     label.lower(): label
@@ -40,12 +52,14 @@ _KNOWN_LABELS = {
         labels.CONFIDENCE,
         labels.ALIGNED_RESOLUTION,
         labels.PARTICLE_SCORE,
+        *(labels.SYMMETRY, labels.STACK_ROOT, labels.CLASS_FRAME),
         *_MAGNIFICATION,
         *_PER_GROUP,
         *_OTHER_KINDS["tomography"],
         *_OTHER_KINDS["helical"],
-        *(f"rlnMagMat{entry}" for entry in ("00", "01", "10", "11")),
-        *("rlnImageName", "rlnMicrographName", "rlnImageSize", "rlnImageDimensionality"),
+        *_IN_THREE_DIMENSIONS,
+        *("rlnCoordinateX", "rlnCoordinateY"),
+        *("rlnImageName", "rlnMicrographName", "rlnImageDimensionality"),
         *("rlnOpticsGroup", "rlnOpticsGroupName", "rlnRandomSubset", "rlnPixelSize"),
         *("rlnDefocusU", "rlnDefocusV", "rlnDefocusAngle", "rlnPhaseShift", "rlnCtfBfactor"),
         *("rlnCtfScalefactor", "rlnEvenZernike", "rlnOddZernike", "rlnMaxValueProbDistribution"),
@@ -61,6 +75,7 @@ def read_relion(path: Path) -> Metadata:
     optics = [block for block in blocks if block.name.lower() == "optics"]
     _refuse_other_kinds(path, blocks)
     if not particles:
+        _refuse_other_programs(path, blocks)
         raise InputError(f"{path}: lists no particles: no table has an rlnImageName column")
     if len(particles) > 1 or len(optics) > 1:
         raise InputError(f"{path}: has several particle or optics tables; was it concatenated?")
@@ -72,22 +87,27 @@ def read_relion(path: Path) -> Metadata:
     else:
         rows, groups = form_optics_groups(path, rows)
     others = tuple(b for b in blocks if all(b is not used for used in (*particles, *optics)))
-    return Metadata(path, rows, groups, others, _recorded_root(path, comments))
+    relative_root = _relative_root(path, comments)
+    return take_recorded_root(Metadata(path, rows, groups, others, relative_root=relative_root))
 
 
 def write_relion(path: Path, metadata: Metadata, root: Path | None) -> None:
-    """Write a STAR file. Image names stay relative to `root`, which a comment records."""
+    """Write a STAR file. Image names stay relative to `root`, which the file records."""
     # RELION takes n@x.mrc for a section of a map unless the name says that it is a stack.
     names = pc.replace_substring_regex(metadata.rows["rlnImageName"], r"(@.*\.mrc)$", r"\1:mrcs")
+    columns, comments = {"rlnImageName": names}, []
+    if root:
+        columns[labels.STACK_ROOT] = pa.repeat(root_text(root), len(names))
+        start = os.path.relpath(root.resolve(), path.parent.resolve())
+        comments.append(_ROOT_COMMENT + json.dumps(start))
     leading = [block for block in metadata.other_blocks if block.name.lower() == "general"]
     blocks = [
         *leading,
         Block("optics", metadata.optics),
-        Block("particles", with_columns(metadata.rows, {"rlnImageName": names})),
+        Block("particles", with_columns(metadata.rows, columns)),
         *(block for block in metadata.other_blocks if block.name.lower() != "general"),
     ]
-    start = os.path.relpath(root.resolve(), path.parent.resolve()) if root else "."
-    write_star(path, blocks, [_ROOT_COMMENT + json.dumps(start)] if start != "." else [])
+    write_star(path, blocks, comments)
 
 
 def form_optics_groups(path: Path, rows: pa.Table) -> tuple[pa.Table, pa.Table]:
@@ -145,6 +165,8 @@ def _refuse_other_kinds(path: Path, blocks: Iterable[Block]) -> None:
             path, table, "rlnImageDimensionality"
         ):
             found.append(("tomography", "3D images"))
+        if label := _mark_of_subtomograms(path, table):
+            found.append(("tomography", f"{label}, and a file for each particle"))
         if found:
             raise InputError(
                 f"{path}: is a {found[0][0]} file (it has {found[0][1]}); "
@@ -152,7 +174,25 @@ def _refuse_other_kinds(path: Path, blocks: Iterable[Block]) -> None:
             )
 
 
-def _recorded_root(path: Path, comments: Iterable[str]) -> Path | None:
+def _mark_of_subtomograms(path: Path, table: pa.Table) -> str | None:
+    """Before RELION 4, and in Warp, a subtomogram is a volume of its own, named with no number@."""
+    names = table.column_names
+    marks = [label for label in _IN_THREE_DIMENSIONS if label in names]
+    if not marks or "rlnImageName" not in names:
+        return None
+    if pc.any(pc.match_substring(table["rlnImageName"], "@")).as_py():
+        return None
+    return next((m for m in marks if m == "rlnCtfImage" or as_numbers(path, table, m).any()), None)
+
+
+def _refuse_other_programs(path: Path, blocks: Iterable[Block]) -> None:
+    found = [label for block in blocks for label in block.table.column_names]
+    for program, (starts, remedy) in _OTHER_PROGRAMS.items():
+        if any(label.startswith(starts) for label in found):
+            raise InputError(f"{path}: is a table of {program}, which is not read; {remedy}")
+
+
+def _relative_root(path: Path, comments: Iterable[str]) -> Path | None:
     for comment in comments:
         if match := re.fullmatch(_ROOT_COMMENT + '(".*")', comment):
             with suppress(ValueError):

@@ -1,6 +1,5 @@
 """Find the stacks that a table names, and check them all before any work starts."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from cryorient.errors import InputError
 from cryorient.io.mrc import Header, read_stack_header
 from cryorient.particles.metadata import Metadata
 from cryorient.particles.names import ImageNames
+from cryorient.particles.stack_search import is_file, likely_roots, recorded_roots
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,16 @@ class Stacks:
 
 def find_stacks(metadata: Metadata, names: ImageNames, root: Path | None) -> Stacks:
     """Take the first likely folder that holds the most stacks: one root serves them all."""
-    places = [root] if root else _likely_roots(metadata)
+    places, doubtful = ([root], []) if root else likely_roots(metadata, names.stacks)
     layouts = [(place, names.stacks) for place in places]
     base_names = [Path(name).name for name in names.stacks]
     if len(set(base_names)) == len(base_names):  # as in a CESPED entry: stacks beside the table
+        recorded = [] if root else recorded_roots(metadata, base_names)
+        layouts[len(recorded) : len(recorded)] = [(place, base_names) for place in recorded]
         layouts.append((root or metadata.path.parent, base_names))
     most, best = -1, layouts[0]
     for place, stacks in layouts:
-        found = sum(os.path.isfile(place / name) for name in stacks)  # noqa: PTH113 (never raises)
+        found = sum(is_file(place / name) for name in stacks)
         if found > most:
             most, best = found, (place, stacks)
         if found == len(stacks):
@@ -62,17 +64,18 @@ def find_stacks(metadata: Metadata, names: ImageNames, root: Path | None) -> Sta
         try:
             headers[index] = _checked_header(path, highest[index], index in of_one_image)
         except InputError as error:
-            faults.append(str(error))
+            faults.append(str(error) + _hint(path, best[1][index], doubtful))
         except OSError as error:
             faults.append(f"{path}: {error.strerror}")
     return Stacks(best[0], paths, headers, faults, places if most < len(paths) else [])
 
 
-def _likely_roots(metadata: Metadata) -> list[Path]:
-    recorded = [metadata.recorded_root] if metadata.recorded_root else []
-    as_typed = Path(os.path.abspath(metadata.path))  # noqa: PTH100 (keeps symbolic links)
-    around = [*as_typed.parents, *metadata.path.resolve().parents, Path.cwd()]
-    return list(dict.fromkeys(recorded + around))
+def _hint(path: Path, name: str, doubtful: list[Path]) -> str:
+    """Name a file that could stand in for a missing stack."""
+    place = None if is_file(path) else next((p for p in doubtful if is_file(p / name)), None)
+    if place is None:
+        return ""
+    return f" ({place / name} may be another data set's; if it is this one's, pass --root {place})"
 
 
 def _checked_header(path: Path, highest_number: int, must_hold_one: bool) -> Header:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,7 @@ from cryorient.imaging import Ctf, Grid
 from cryorient.io.outputs import staged
 from cryorient.io.star import with_columns
 from cryorient.particles import metadata as labels
-from cryorient.particles.cryosparc import write_cryosparc
+from cryorient.particles.cryosparc import without_alignments, write_cryosparc
 from cryorient.particles.entry_info import declared_symmetry
 from cryorient.particles.metadata import Metadata, distinct_rows
 from cryorient.particles.names import ImageNames, match_rows
@@ -33,12 +34,16 @@ from cryorient.particles.optics import (
     read_optics_groups,
     with_complete_optics,
 )
+from cryorient.particles.pose_columns import (
+    DESCRIBING_POSES,
+    recorded_groups,
+    why_no_angles,
+    why_no_poses,
+)
 from cryorient.particles.relion import write_relion
 from cryorient.particles.stacks import Stacks, find_stacks
 
 log = logging.getLogger(__name__)
-
-FEWEST_TO_TELL_2D = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,6 +66,10 @@ class ParticleTable:
 
     def __getitem__(self, rows: Array | slice | list[int]) -> Self:
         """A subset, by slice, row numbers or mask."""
+        return self.subset(rows)
+
+    def subset(self, rows: Array | slice | list[int]) -> Self:
+        """The subset, as if it were read from a file of its own. It needs no image."""
         chosen = np.atleast_1d(np.arange(len(self))[rows])
         if not len(chosen):
             raise InputError(f"{self.path}: the selection holds no particles")
@@ -98,27 +107,53 @@ class ParticleTable:
     # Poses
 
     def point_group(self, stated: str | PointGroup | None) -> PointGroup:
-        """The stated group, else that of the entry which the particles are half of, else C1."""
-        if stated is not None:
-            return point_group(stated)
+        """The stated group, else `known_symmetry`, else C1."""
+        if stated is None:
+            if group := self.known_symmetry:
+                return group
+            log.warning("No --symmetry was given, so none (C1) is assumed")
+            return point_group("C1")
+        group, recorded = point_group(stated), self.recorded_symmetry
+        if recorded and not group.includes(recorded):
+            log.warning(
+                "%s: its poses are known only up to %s, so they do not fix a map in %s",
+                *(self.path, recorded, group),
+            )
+        return group
+
+    @property
+    def known_symmetry(self) -> PointGroup | None:
+        """The group of the entry that the particles are half of, else the one that they record."""
         half = re.fullmatch(r"particles_([01])\.star", self.path.name)
         if half and (group := declared_symmetry(self.path.with_name(f"info_{half[1]}.json"))):
             return group
-        log.warning("No --symmetry was given, so none (C1) is assumed")
-        return point_group("C1")
+        if len(groups := recorded_groups(self.metadata)) > 1:
+            raise InputError(
+                f"{self.path}: mixes poses in {' and '.join(map(str, groups))}; "
+                "use the tables apart, or pass --symmetry"
+            )
+        return self.recorded_symmetry
+
+    @cached_property
+    def recorded_symmetry(self) -> PointGroup | None:
+        """The group that the poses are known up to, if the table records just one."""
+        groups = recorded_groups(self.metadata)
+        return groups[0] if len(groups) == 1 else None
 
     @property
     def has_poses(self) -> bool:
-        return all(label in self.metadata for label in labels.ANGLES) and not self._aligned_in_2d
+        return self.why_no_poses is None
 
     @cached_property
-    def _aligned_in_2d(self) -> bool:
-        """A 2D classification writes the same columns, with every view along z."""
-        try:
-            tilt, psi = map(self.metadata.numbers, labels.ANGLES[1:])
-        except InputError:
-            return False
-        return len(self) >= FEWEST_TO_TELL_2D and bool(np.isin(tilt, (0, 180)).all() and psi.any())
+    def why_no_poses(self) -> str | None:
+        """What keeps the table's angles and origins from being poses, or None if nothing does."""
+        cause = why_no_poses(self.metadata)
+        if cause is None and self.has_origins and labels.ORIGINS[0] not in self.metadata:
+            try:
+                _ = self.pixel_sizes_angstrom
+            except InputError as error:
+                return f"{str(error).removeprefix(f'{self.path}: ')}, for its origins in pixels"
+        return cause
 
     @property
     def has_origins(self) -> bool:
@@ -131,22 +166,19 @@ class ParticleTable:
 
     def read_poses(self) -> Poses:
         """`poses`, without keeping a copy."""
-        if self._aligned_in_2d:
-            raise InputError(
-                f"{self.path}: poses are missing: it has only the angles of a 2D classification"
-            )
+        if self.why_no_poses:
+            raise InputError(f"{self.path}: {self.why_no_poses}")
         rotations = rotations_from_euler(self.angles_degrees())
         confidence = self.weights(labels.CONFIDENCE)
         has_scores = labels.PARTICLE_SCORE in self.metadata
         scores = self.metadata.finite_numbers(labels.PARTICLE_SCORE) if has_scores else None
-        return Poses(
-            rotations, self.origins_angstrom(), confidence, self.aligned_resolution_angstrom, scores
-        )
+        aligned, group = self.aligned_resolution_angstrom, self.recorded_symmetry
+        return Poses(rotations, self.origins_angstrom(), confidence, aligned, scores, group)
 
     def angles_degrees(self, count: int = 3) -> Array:
         """(n, count) the first of rot, tilt and psi."""
-        if missing := [label for label in labels.ANGLES[:count] if label not in self.metadata]:
-            raise InputError(f"{self.path}: poses are missing: it has no {', '.join(missing)}")
+        if cause := why_no_angles(self.metadata, count):
+            raise InputError(f"{self.path}: poses are missing: {cause}")
         return np.array([self.metadata.finite_numbers(label) for label in labels.ANGLES[:count]]).T
 
     def origins_angstrom(self) -> Array:
@@ -179,7 +211,7 @@ class ParticleTable:
         return float(values[values > 0].min()) if values is not None and values.any() else None
 
     def with_poses(self, poses: Poses) -> Self:
-        """The same rows and columns with other poses."""
+        """The same particles with other poses. Whatever described the old poses goes."""
         if len(poses) != len(self):
             raise InputError(f"{self.path}: has {len(self):,} particles, not {len(poses):,}")
         columns = dict(zip(labels.ANGLES, euler_from_rotations(poses.rotations).T, strict=True))
@@ -195,7 +227,15 @@ class ParticleTable:
             )
         if poses.particle_scores is not None:
             columns[labels.PARTICLE_SCORE] = poses.particle_scores
-        return self._with_columns(columns)
+        plain = without_alignments(self.metadata).without(DESCRIBING_POSES)
+        posed = replace(self, metadata=plain)._with_columns(columns)
+        return posed if poses.symmetry is None else posed.with_symmetry(poses.symmetry)
+
+    def with_symmetry(self, group: PointGroup) -> Self:
+        """The same poses, recorded as known up to this group."""
+        if not group.has_operators_of(point_group(group.name)):  # no name says which axes it has
+            return replace(self, metadata=self.metadata.without([labels.SYMMETRY]))
+        return self._with_columns({labels.SYMMETRY: pa.repeat(group.name, len(self))})
 
     def with_halves(self, half: Array) -> Self:
         """The same rows, with (n,) 0 or 1 recorded as `rlnRandomSubset`."""
@@ -276,24 +316,43 @@ class ParticleTable:
     # Output
 
     def save(self, path: PathArg, *, overwrite: bool = False) -> None:
-        """Write the table as `.star`, or as `.cs` if it came from one. It names the same images."""
-        self.check_output_name(Path(path))
-        with staged([path], overwrite=overwrite, inputs=self.files) as (draft,):
-            self.write(draft, Path(path).suffix)
+        """Write the table as `.star`, or as `.cs` and `.csg` if it came from cryoSPARC.
 
-    def check_output_name(self, path: Path) -> None:
-        if path.suffix.lower() not in (".star", ".cs"):
+        It names the same images.
+        """
+        with staged(self.output_files(path), overwrite=overwrite, inputs=self.files) as drafts:
+            self.write_files(drafts, path)
+
+    def output_files(self, output: PathArg) -> list[Path]:
+        """The files that make up a table of this name."""
+        path = Path(output)
+        if path.suffix.lower() == ".star":
+            return [path]
+        if path.suffix.lower() != ".cs":
             raise InputError(f"{path}: the name of a particle file must end in .star or .cs")
-        if path.suffix.lower() == ".cs" and self.metadata.cryosparc is None:
+        if self.metadata.cryosparc is None:
             raise InputError(
                 f"{path}: only particles that came from .cs have the uid that it needs"
             )
+        return [path.with_suffix(".csg"), path]
 
-    def write(self, path: Path, suffix: str = ".star") -> None:
-        """Write straight to a path, in the format of `suffix`. `save` is the safe way."""
-        if suffix.lower() == ".cs":
-            write_cryosparc(path, self.metadata)
-        elif self.stacks.faults:
-            write_relion(path, self.metadata, self.root or self.metadata.recorded_root)
+    def write_files(self, drafts: Sequence[Path], output: PathArg) -> None:
+        """Write straight to the drafts of `output_files(output)`. `save` is the safe way."""
+        if len(drafts) == 1:
+            self.write(drafts[0])
         else:
-            write_relion(path, with_complete_optics(self.metadata, *self.grids), self.stacks.root)
+            group, table = drafts
+            write_cryosparc(table, group, Path(output).name, self.metadata, self._root_to_record)
+
+    def write(self, path: Path) -> None:
+        """Write a STAR file straight to a path. `save` is the safe way."""
+        metadata = self.metadata
+        if not self.stacks.faults:
+            metadata = with_complete_optics(metadata, *self.grids)
+        write_relion(path, metadata, self._root_to_record)
+
+    @property
+    def _root_to_record(self) -> Path | None:
+        if self.stacks.places_tried:  # they were not found
+            return self.root or self.metadata.recorded_root or self.metadata.relative_root
+        return self.stacks.root

@@ -10,7 +10,7 @@ from cryorient.compute.cluster import map_shares
 from cryorient.compute.progress import Advance
 from cryorient.compute.threads import joined, split
 from cryorient.errors import InputError
-from cryorient.geometry import Poses
+from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.particles import Particles
 from cryorient.particles.preprocessing import ParticleImages, Preprocessing
 
@@ -24,6 +24,7 @@ class FunctionEstimator:
     Args:
         predictor: from images (n, 1, box, box) to rotations (n, 3, 3), or to `Poses`.
         trainer: from the training particles, as `ParticleImages`, to a predictor.
+        symmetry: the point group that the rotations are known up to, for the table to record.
     """
 
     prediction_type: ClassVar[str] = "SO3"
@@ -34,8 +35,10 @@ class FunctionEstimator:
         *,
         trainer: Callable[[ParticleImages], Predictor] | None = None,
         preprocessing: Preprocessing | None = None,
+        symmetry: str | PointGroup | None = None,
     ) -> None:
         self.predictor, self.trainer, self.preprocessing = predictor, trainer, preprocessing
+        self.symmetry = symmetry
 
     def fit(self, particles: Particles) -> Self:
         if self.trainer is not None:
@@ -66,7 +69,8 @@ class FunctionEstimator:
                 f"{particles.path}: the predictor's matrix is not a rotation for "
                 f"{particles.names.some(bad)}"
             )
-        return Poses(rotations, origins, confidence)
+        group = None if self.symmetry is None else point_group(self.symmetry)
+        return Poses(rotations, origins, confidence, symmetry=group)
 
 
 def predict_by_shares(

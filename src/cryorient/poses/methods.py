@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from cryorient.arrays import PathArg
 from cryorient.errors import InputError
-from cryorient.geometry import PointGroup
+from cryorient.geometry import PointGroup, point_group
 from cryorient.particles.preprocessing import Preprocessing
 from cryorient.poses.estimator import PoseModel, read_model_header
 from cryorient.poses.functions import FunctionEstimator
@@ -40,8 +40,35 @@ def new_estimator(
     if isinstance(method, str):
         return LikelihoodEstimator(symmetry, box=box, seed=seed)
     if isinstance(method, PoseModel):
-        return copy.deepcopy(method)
-    return FunctionEstimator(trainer=method, preprocessing=Preprocessing(box=box))
+        return _configured_copy(method, symmetry, box, seed)
+    return FunctionEstimator(
+        trainer=method, preprocessing=Preprocessing(box=box), symmetry=symmetry
+    )
+
+
+def own_symmetry(method: Method) -> PointGroup | None:
+    """The group that an estimator was made with, unless that is the default, C1."""
+    name = getattr(method, "symmetry", None)
+    group = point_group(name) if isinstance(name, str | PointGroup) else None
+    return group if group and len(group) > 1 else None
+
+
+def _configured_copy(method: PoseModel, symmetry: PointGroup, box: int | None, seed: int) -> Any:
+    """A user's estimator, with the job's settings where it has them and was left at the default."""
+    estimator: Any = copy.deepcopy(method)
+    own = own_symmetry(method)
+    if own and not own.has_operators_of(symmetry):
+        raise InputError(f"the estimator was made for symmetry {own}, but the job is in {symmetry}")
+    if own is None and len(symmetry) > 1 and hasattr(estimator, "symmetry"):
+        estimator.symmetry = symmetry.name
+    if box is not None and isinstance(estimator, LikelihoodEstimator):
+        estimator.box = box
+    elif box is not None and (is_network(estimator) or isinstance(estimator, FunctionEstimator)):
+        steps = estimator.preprocessing or Preprocessing()
+        estimator.preprocessing = replace(steps, box=box)
+    if seed and getattr(estimator, "seed", None) == 0:
+        estimator.seed = seed
+    return estimator
 
 
 def fitted_estimator(model: Model, options: Mapping[str, Any]) -> Any:

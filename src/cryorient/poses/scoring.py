@@ -30,7 +30,7 @@ class PoseErrors:
 
     Attributes:
         angle_degrees: (n,) to the nearest symmetry mate; between viewing directions for S2.
-        shift_angstrom: (n,) distances between origins, or None if the prediction has none.
+        shift_angstrom: (n,) distances between origins, or None if every predicted one is zero.
         weights: (n,) the truth's `rlnMaxValueProbDistribution`, or ones.
     """
 
@@ -95,8 +95,9 @@ class MatchedPrediction:
 
         angles = np.concatenate(parallel_map(distances, pieces(len(true), ROWS_PER_TASK)))
         shifts = None
-        if self.predicted.has_origins:
-            offsets = self.predicted.origins_angstrom()[self.rows] - self.truth.origins_angstrom()
+        # An estimator that finds no origins writes zeros, which RELION and `refine` start from.
+        if (origins := self.predicted.origins_angstrom()).any():
+            offsets = origins[self.rows] - self.truth.origins_angstrom()
             shifts = np.hypot(*offsets.T)
         return PoseErrors(group, self.prediction_type, angles, shifts, self.truth.true_confidence)
 

@@ -7,7 +7,8 @@ from cryorient.arrays import PathArg
 from cryorient.cesped.catalogue import PUBLISHED, benchmark_folder, local_halves
 from cryorient.cesped.local_entries import add_halves
 from cryorient.compute.threads import use_threads
-from cryorient.geometry import PointGroup, point_group
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup
 from cryorient.io.outputs import files_in, staged
 from cryorient.particles import Particles, read_particles
 from cryorient.particles.copying import copy_images, copy_table
@@ -62,7 +63,7 @@ def add_entry(
     name: str,
     benchmark_dir: PathArg | None = None,
     *,
-    symmetry: str | PointGroup,
+    symmetry: str | PointGroup | None = None,
     half: int | None = None,
     mask: PathArg | None = None,
     seed: int = 0,
@@ -71,10 +72,14 @@ def add_entry(
     """Copy particles with poses, images included, into the benchmark folder as an entry.
 
     Args:
+        symmetry: by default the group that the table records.
         half: the one that the particles are. By default they are split into both.
         seed: for that split, where the table has no half sets.
     """
-    particles, group = as_particles(particles), point_group(symmetry)
+    particles = as_particles(particles)
+    if symmetry is None and particles.known_symmetry is None:
+        raise InputError(f"{particles.path}: records no point group; pass --symmetry")
+    group = particles.point_group(symmetry)
     if half is None:
         subsets = particles.halves(seed)
         halves = {h: particles[subsets == h] for h in (0, 1)}

@@ -35,7 +35,7 @@ def reconstruct(
     """The map of particles with poses, as `relion_reconstruct --ctf --pad 2` makes it in RELION 4.
 
     Args:
-        symmetry: by default that of the CESPED entry which the particles are half of, or C1.
+        symmetry: by default that of the CESPED entry, or the one that the table records, or C1.
         halves: also make half maps and their FSC. Beside MAP.mrc they are written as
             MAP_half1.mrc, MAP_half2.mrc and MAP_fsc.json.
         confidence_weights: weight each particle by its `rlnParticleFigureOfMerit`.

@@ -21,7 +21,14 @@ from cryorient.particles.reading import as_particles
 from cryorient.poses.distribution import PoseDistribution
 from cryorient.poses.estimator import StoredEstimator
 from cryorient.poses.likelihood import USUAL_RANGE_DEGREES, LikelihoodEstimator
-from cryorient.poses.methods import Method, Model, fitted_estimator, is_network, new_estimator
+from cryorient.poses.methods import (
+    Method,
+    Model,
+    fitted_estimator,
+    is_network,
+    new_estimator,
+    own_symmetry,
+)
 
 DISTRIBUTION_FILES = ("top.npz", "distributions.png")
 TOP_VERSION = 1
@@ -52,7 +59,7 @@ def train(
     A network saves each epoch in `OUTPUT.checkpoint`, resumes from that, and deletes it at the end.
 
     Args:
-        symmetry: by default that of the CESPED entry which the particles are half of, or C1.
+        symmetry: by default that of the estimator, of the CESPED entry or of the table, or C1.
         method: "likelihood", "image2sphere", a `torch.nn.Module`, an object with `fit` and
             `predict`, or a function from `ParticleImages` to a predictor.
         reference: a rough map on the group's axes, such as `abinitio`'s. The particles' poses are
@@ -64,7 +71,7 @@ def train(
     """
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
-        group = particles.point_group(symmetry)
+        group = particles.point_group(own_symmetry(method) if symmetry is None else symmetry)
         estimator = new_estimator(method, group, box, seed, {**network_options, "device": device})
         if output and not isinstance(estimator, StoredEstimator):
             raise InputError(f"{output}: this estimator has no stored form; leave out the output")
@@ -74,7 +81,7 @@ def train(
             with staged(targets, overwrite=overwrite, inputs=inputs) as drafts:
                 if reference is not None:
                     particles = _posed_by(reference, particles, group, box, seed)
-                estimator.fit(particles)
+                estimator.fit(particles.with_symmetry(group))
                 if is_network(estimator) and not estimator.is_first_process_:
                     raise _NotFirstProcessError
                 if drafts:
@@ -115,7 +122,7 @@ def predict(
     """The same particles with predicted angles, origins and `rlnParticleFigureOfMerit`.
 
     Poses that the particles already have are not read. `output` ends in `.star`, or in `.cs` for
-    particles that came from one.
+    particles that came from one; that gets a `.csg` beside it.
 
     Args:
         model: a model file, a fitted estimator, or a module or function from images to rotations.
@@ -209,10 +216,9 @@ def _give_poses(
 ) -> Particles:
     particles = as_particles(particles)
     inputs = _inputs(model, particles)
-    if output:
-        particles.check_output_name(Path(output))
-    with staged([output] if output else [], overwrite=overwrite, inputs=inputs) as drafts:
+    targets = particles.output_files(output) if output else []
+    with staged(targets, overwrite=overwrite, inputs=inputs) as drafts:
         posed = particles.with_poses(find(particles))
         if output:
-            posed.write(drafts[0], Path(output).suffix)
+            posed.write_files(drafts, output)
     return posed

@@ -2,7 +2,7 @@
 
 from cryorient.arrays import PathArg
 from cryorient.compute.threads import use_threads
-from cryorient.geometry import PointGroup
+from cryorient.geometry import PointGroup, point_group
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.poses.scoring import MatchedPrediction, PoseErrors, PredictionType
@@ -19,9 +19,11 @@ def score(
     """Angular and shift errors. Particles are matched by image name, and no image is read.
 
     Args:
-        symmetry: by default that of the CESPED entry which the truth is half of, or C1.
+        symmetry: by default the truth's group, or else the one that the prediction records, or C1.
         prediction_type: with S2, the error is that of the viewing direction alone.
     """
     with use_threads(threads):
         match = MatchedPrediction.of(as_particles(predicted), as_particles(truth), prediction_type)
-        return match.errors(match.truth.point_group(symmetry))
+        if symmetry is None:
+            symmetry = match.truth.known_symmetry or match.predicted.point_group(None)
+        return match.errors(point_group(symmetry))

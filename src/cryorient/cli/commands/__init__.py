@@ -5,14 +5,23 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import cryorient
-from cryorient.cli.commands import cesped, classes, data, maps, poses, screening, symmetry
+from cryorient.cli.commands import (
+    cesped,
+    classes,
+    data,
+    maps,
+    poses,
+    screening,
+    selection,
+    symmetry,
+)
 
 app = Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (data, poses, screening, cesped, maps, classes, symmetry):
+for module in (data, selection, poses, screening, cesped, maps, classes, symmetry):
     app.add_typer(module.app)
 
 
