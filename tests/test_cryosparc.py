@@ -17,7 +17,7 @@ def only(fields, *prefixes):
 def test_a_binned_job_with_a_shuffled_passthrough_file(project, clean_map):
     fields = project.cryosparc_fields(binning=2)
     main = write_cs(project.folder / "J5_particles.cs", only(fields, "alignments3D"))
-    with pytest.raises(InputError, match="--passthrough"):
+    with pytest.raises(InputError, match="passthrough="):
         cryorient.read_particles(main)
     stale = fields | {"alignments3D/pose": 0 * fields["alignments3D/pose"]}
     write_cs(

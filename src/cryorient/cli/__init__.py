@@ -11,7 +11,7 @@ import typer
 
 from cryorient.cli.commands import app
 from cryorient.cli.printing import one_line
-from cryorient.errors import InputError
+from cryorient.errors import InputError, naming_flags
 
 
 class _StandardError(logging.Handler):
@@ -22,6 +22,7 @@ class _StandardError(logging.Handler):
         print(prefix + one_line(record.getMessage()), file=sys.stderr)
 
 
+@naming_flags()
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status. Bad input gives one line on standard error."""
     logger, handler = logging.getLogger("cryorient"), _StandardError()
