@@ -2,6 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from distributed import Client, LocalCluster
 
 import cryorient
 from cryorient.compute.cluster import map_shares
+from cryorient.errors import naming_flags
 from cryorient.particles.fourier import FourierReader
 
 
@@ -128,6 +133,67 @@ def test_a_stack_that_workers_cannot_see_is_named(address, project):
         path.unlink()
     with cryorient.running_on(scheduler=address), pytest.raises(cryorient.InputError, match="mrcs"):
         list(map_shares("", lambda rows, _: reader.read(rows), np.arange(10)))
+
+
+@pytest.mark.parametrize("large_results", [False, True])
+def test_a_worker_that_comes_late_gets_work(large_results, cluster, address, tmp_path):
+    """The first share lasts until another has begun, and the second worker starts during it."""
+
+    def work(share, _):
+        (tmp_path / str(os.getpid())).touch()
+        for _ in range(600):
+            if len(list(tmp_path.iterdir())) > 1:
+                break
+            time.sleep(0.05)
+        return os.getpid(), share
+
+    def add_a_worker():
+        while not list(tmp_path.iterdir()):
+            time.sleep(0.05)
+        cluster.scale(2)
+
+    cluster.scale(1)
+    with Client(address, set_as_default=False) as client, cryorient.running_on(scheduler=client):
+        while len(client.nthreads()) > 1:
+            time.sleep(0.05)
+        threading.Thread(target=add_a_worker, daemon=True).start()
+        parts = list(map_shares("", work, np.arange(80), large_results=large_results))
+    assert len({process for process, _ in parts}) == 2
+    assert len(parts[0][1]) == 10  # which leaves as much for each of seven more
+    assert np.concatenate([share for _, share in parts]).tolist() == list(range(80))
+
+
+def test_a_workers_error_names_an_argument_or_a_flag_as_its_receiver_needs(address):
+    def work(share, _):
+        error = cryorient.InputError("pass a smaller --box")
+        raise cryorient.InputError(f"a.star: {error}")
+
+    with cryorient.running_on(scheduler=address), pytest.raises(cryorient.InputError) as caught:
+        list(map_shares("", work, np.arange(1)))
+    assert str(caught.value) == "a.star: pass a smaller box="
+    with naming_flags():
+        assert str(caught.value) == "a.star: pass a smaller --box"
+
+
+def test_a_killed_scheduler_gets_a_line_that_says_what_to_do():
+    code = """import asyncio, distributed
+async def main():
+    local = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0"}
+    async with distributed.Scheduler(**local) as scheduler:
+        print(scheduler.address, flush=True)
+        await scheduler.finished()
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as run:
+        try:
+            client = Client(run.stdout.readline().strip(), set_as_default=False, timeout=3)
+            threading.Timer(0.5, run.kill).start()
+            with client, cryorient.running_on(scheduler=client):
+                for _ in ("during a job", "before one"):
+                    with pytest.raises(cryorient.InputError, match="stopped answering; restart it"):
+                        list(map_shares("", lambda share, _: share, np.arange(10)))
+        finally:
+            run.kill()
 
 
 def test_a_bad_address_is_refused(cli, entry, tmp_path):

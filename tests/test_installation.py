@@ -1,4 +1,4 @@
-"""Compiled kernels are kept, wherever the package lies."""
+"""Compiled kernels are kept, wherever the package lies, and extras are optional."""
 
 import os
 import shutil
@@ -43,6 +43,24 @@ def test_with_nowhere_to_cache_it_still_runs_and_says_what_to_set(run_unwritable
     done = run_unwritable(tmp_path / "file")
     assert done.stdout == "1.0 0\n"
     assert done.stderr.count("NUMBA_CACHE_DIR") == 1
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_heals(suffix, tmp_path):
+    def run():
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        command = [sys.executable, "-c", SCRIPT]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    run()
+    (path,) = tmp_path.rglob(f"*_row_maxima*.{suffix}")
+    whole = path.read_bytes()
+    zeroed = whole[:400] + bytes(400) + whole[800:]
+    for content in (whole[: len(whole) // 2], zeroed):
+        path.write_bytes(content)
+        assert run() == "1.0 0\n"
+    assert run() == "1.0 1\n"
 
 
 def test_without_the_extra_the_rest_works_and_networks_say_what_to_install(project):

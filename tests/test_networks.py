@@ -32,6 +32,7 @@ from cryorient.poses.networks import (
     feeding,
 )
 from cryorient.poses.networks.presets import PRESETS
+from cryorient.poses.networks.processes import process_environment
 
 COMMAND = [sys.executable, "-m", "cryorient"]
 QUICK = ["--method", "image2sphere", "--box", "16", "--device", "cpu", "--threads", "1"]
@@ -225,7 +226,14 @@ def test_a_checkpoint_is_never_unpickled(write, project, cli):
     assert not (project.folder / "sprung").exists()
 
 
-def test_two_processes_train_one_network(entry, tmp_path):
+def slurm(tasks, **more):
+    """The variables of a Slurm job's first task."""
+    first = dict.fromkeys(["PROCID", "LOCALID", "NODEID"], 0)
+    job = {"JOB_NAME": "train", "NODELIST": "127.0.0.1", "NTASKS": tasks} | first | more
+    return {f"SLURM_{name}": str(value) for name, value in job.items()}
+
+
+def test_two_processes_train_one_network_in_a_slurm_job_of_one_task(entry, tmp_path):
     """Each process runs the script, and records the weights that it ends with."""
     (tmp_path / "script.py").write_text(
         f"""import os, torch, cryorient
@@ -236,7 +244,12 @@ print(estimator.is_first_process_)
 """
     )
     done = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300
+        [sys.executable, "script.py"],
+        env=os.environ | slurm(1),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr
     assert sorted(re.findall("True|False", done.stdout)) == ["False", "True"]
@@ -246,6 +259,45 @@ print(estimator.is_first_process_)
         weights = torch.load(tmp_path / f"rank_{rank}", weights_only=True)
         torch.testing.assert_close(weights, dict(stored.network_.named_parameters()))
     assert min(stored.validation_errors_degrees_) < 100
+
+
+@pytest.mark.parametrize(
+    ("variables", "nodes", "launcher"),
+    [
+        ({}, 1, "Lightning"),
+        (slurm(8), 1, "Lightning"),  # a batch script, with no srun
+        (slurm(1, STEP_NUM_TASKS=1), 1, "Lightning"),
+        (slurm(2, STEP_NUM_TASKS=2) | {"NODE_RANK": "0"}, 2, "Lightning"),
+        (slurm(8, STEP_NUM_TASKS=8, NTASKS_PER_NODE=4, NNODES=2), 2, "SLURM"),
+    ],
+)
+def test_who_starts_four_processes_on_each_machine(variables, nodes, launcher, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    environment = process_environment(Hardware("cpu", devices=4, nodes=nodes))
+    assert type(environment).__name__ == f"{launcher}Environment"
+
+
+@pytest.mark.parametrize(
+    ("variables", "nodes"),
+    [
+        (slurm(8, STEP_NUM_TASKS=8), 1),
+        (slurm(8, STEP_NUM_TASKS=8, NTASKS_PER_NODE=8), 1),
+        (slurm(4, STEP_NUM_TASKS=4, NTASKS_PER_NODE=4), 2),
+        (slurm(8, NTASKS_PER_NODE=4, NNODES=2), 2),
+        ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"}, 1),
+    ],
+)
+def test_a_launch_of_other_processes_is_refused(variables, nodes, project, cli, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    command = ["train", project.write(), *QUICK, "-o", project.folder / "model"]
+    line = cli.refuses(*command, "--devices", 4, "--nodes", nodes)
+    assert f"`srun --nodes {nodes} --ntasks-per-node 4`" in line
+
+
+def test_one_device_trains_in_a_slurm_job_of_many_tasks(entry, monkeypatch):
+    expected = fitted(linear(), entry.halves[0], Training(epochs=1))
+    monkeypatch.setattr(os, "environ", os.environ | slurm(8))
+    assert_same_weights(fitted(linear(), entry.halves[0], Training(epochs=1)), expected)
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,20 @@ import pickle
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import cryorient
 from cryorient.arrays import Array
 from cryorient.compute.devices import requested_device, use_device
 from cryorient.compute.extras import require_extra
 from cryorient.compute.progress import Advance, progress
-from cryorient.compute.threads import split, use_threads
-from cryorient.errors import InputError
+from cryorient.compute.threads import use_threads
+from cryorient.errors import InputError, naming_flags
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +26,20 @@ Result = TypeVar("Result")
 # An address, or a `distributed.Client`.
 Scheduler: TypeAlias = Any
 
-SHARES_PER_WORKER, LARGEST_SHARE = 4, 20_000
+# Workers may still be queueing when a job starts, so the first ones never take it all.
+FEWEST_SHARES = 8
+# The shares for each worker, and the most items in one.
+USUAL_SHARES, SHARES_WITH_LARGE_RESULTS = (4, 20_000), (1, 100_000)
 POLL_SECONDS = 0.05
 
 _client: ContextVar[Any] = ContextVar("client", default=None)
 _one_share_at_a_time = threading.Lock()
+
+
+class _Share(NamedTuple):
+    worker: str
+    future: Any
+    length: int
 
 
 @contextmanager
@@ -58,19 +69,17 @@ def map_shares(
     it changes there stays there.
 
     Args:
-        large_results: make only one share for each worker.
+        large_results: make fewer shares, and leave at most one result on each worker.
     """
     client = _client.get()
     with progress(title, len(items)) as advance:
         if client is None:
             yield work(items, advance)
             return
-        count = len(_wait_for_workers(client)) * (1 if large_results else SHARES_PER_WORKER)
-        size = min(-(-len(items) // count), len(items) if large_results else LARGEST_SHARE)
-        shares = split(items, size)
-        for share, future in zip(shares, _dispatch(client, work, shares), strict=True):
-            yield _result(client, future)
-            advance(len(share))
+        with _failures_explained(client):
+            for result, count in _dispatch(client, work, items, large_results):
+                yield result
+                advance(count)
 
 
 def _connect(address: str) -> Any:
@@ -80,21 +89,27 @@ def _connect(address: str) -> Any:
     try:
         return Client(address, set_as_default=False, timeout=10)
     except (OSError, ValueError) as error:
-        raise InputError(f"--scheduler {address}: no Dask scheduler answers: {error}") from error
+        raise InputError(
+            f"{address}: no Dask scheduler answers; start one, or correct --scheduler"
+        ) from error
 
 
 def _wait_for_workers(client: Any) -> list[str]:
     if not client.nthreads():
         log.warning("%s has no workers; waiting for one", client.scheduler.address)
-        client.wait_for_workers(1)
-    return list(client.nthreads())
+    while not (workers := client.nthreads()):
+        time.sleep(POLL_SECONDS)
+    return list(workers)
 
 
-def _dispatch(client: Any, work: object, shares: Sequence[Array]) -> Iterator[Any]:
-    """Finished futures, in order. Each idle worker is handed the next share.
+def _dispatch(
+    client: Any, work: object, items: Array, large_results: bool
+) -> Iterator[tuple[Any, int]]:
+    """Each share's result and length, in order.
 
-    Left to itself, Dask would give a worker as many shares at once as it has threads. It still
-    moves the share of a worker that dies.
+    A share is cut when a worker is idle, to suit the workers that there are by then. Left to
+    itself, Dask would give a worker as many shares at once as it has threads. It still moves the
+    share of a worker that dies.
     """
     import cloudpickle
 
@@ -106,38 +121,54 @@ def _dispatch(client: Any, work: object, shares: Sequence[Array]) -> Iterator[An
     # As a task's result, unlike scattered data, it can be made again if its worker dies.
     pickled = submit(bytes, cloudpickle.dumps(work))
     settings = (cryorient.__version__, requested_device())
-    futures: list[Any] = []
-    busy: dict[str, Any] = {}
-    for number in range(len(shares)):
-        while True:
-            for worker in _wait_for_workers(client):
-                if len(futures) < len(shares) and (worker not in busy or busy[worker].done()):
-                    call = (_work_on_share, *settings, pickled, shares[len(futures)])
-                    busy[worker] = submit(*call, workers=worker, allow_other_workers=True)
-                    futures.append(busy[worker])
-            if number < len(futures) and futures[number].done():
-                break
+    per_worker, largest = SHARES_WITH_LARGE_RESULTS if large_results else USUAL_SHARES
+    waiting, given = items, deque[_Share]()
+    while len(waiting) or given:
+        workers = _wait_for_workers(client)
+        size = min(-(-len(items) // max(per_worker * len(workers), FEWEST_SHARES)), largest)
+        busy = {share.worker for share in given if large_results or not share.future.done()}
+        for worker in workers:
+            if len(waiting) and worker not in busy:
+                share, waiting = waiting[:size], waiting[size:]
+                call = (_work_on_share, *settings, pickled, share)
+                future = submit(*call, workers=worker, allow_other_workers=True)
+                given.append(_Share(worker, future, len(share)))
+        if given[0].future.done():
+            yield given[0].future.result(), given.popleft().length
+        else:
             time.sleep(POLL_SECONDS)
-        yield futures[number]
-        futures[number] = None
 
 
-def _result(client: Any, future: Any) -> Any:
-    from concurrent.futures import CancelledError
-
+@contextmanager
+def _failures_explained(client: Any) -> Iterator[None]:
     from distributed import KilledWorker
 
-    where = f"--scheduler {client.scheduler.address}"
+    address = getattr(client.scheduler, "address", "the cluster")
     try:
-        return future.result()
+        yield
+    except InputError:
+        raise
     except FileNotFoundError as error:
         raise InputError(
             f"{error.filename}: a worker cannot find it; all must see the stacks at the same paths"
         ) from error
     except KilledWorker as error:
-        raise InputError(f"{where}: workers keep dying; they may have too little memory") from error
-    except (CancelledError, ImportError) as error:
-        raise InputError(f"{where}: the work was lost: {error!r}") from error
+        raise InputError(f"{address}: workers keep dying; give them more memory") from error
+    except Exception as error:  # a client that has lost its scheduler raises many kinds
+        if not _answers(client):
+            raise InputError(
+                f"{address}: the Dask scheduler has stopped answering; restart it and its "
+                "workers and run this again, or leave out --scheduler"
+            ) from error
+        if isinstance(error, CancelledError | ImportError):
+            raise InputError(f"{address}: the work was lost: {error!r}") from error
+        raise
+
+
+def _answers(client: Any) -> bool:
+    with suppress(Exception):
+        return client.status == "running" and client.nthreads() is not None
+    return False
 
 
 def _work_on_share(version: str, device: str, pickled: bytes, share: Array) -> Any:
@@ -145,5 +176,7 @@ def _work_on_share(version: str, device: str, pickled: bytes, share: Array) -> A
 
     if version != cryorient.__version__:
         raise InputError(f"a worker has cryorient {cryorient.__version__}, but this is {version}")
-    with _one_share_at_a_time, use_threads(get_worker().state.nthreads), use_device(device):
+    threads = get_worker().state.nthreads
+    # An error's flags are kept, so that whoever receives it can choose how to name them.
+    with _one_share_at_a_time, use_threads(threads), use_device(device), naming_flags():
         return pickle.loads(pickled)(share, lambda _: None)

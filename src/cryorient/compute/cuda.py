@@ -14,6 +14,7 @@ from numba.cuda import config
 from cryorient.arrays import Array
 from cryorient.compute import cuda_lanes, lanes
 from cryorient.compute.devices import Device, for_each_array
+from cryorient.compute.kernel_cache import cached
 from cryorient.compute.threads import thread_count
 
 TASKS_PER_BLOCK = 2
@@ -73,7 +74,7 @@ def launch_shape(count: int) -> tuple[int, tuple[int, int]]:
 @cache
 def built(kernel: Any) -> Any:
     rebuilt = for_cuda(kernel.py_func, cuda.jit(device=True, forceinline=True, fastmath=True))
-    return lanes.cached(cuda.jit, rebuilt, fastmath=True)
+    return cached(cuda.jit, rebuilt, fastmath=True)
 
 
 def for_cuda(function: Any, jit: Callable[[Any], Any]) -> Any:

@@ -108,7 +108,8 @@ def choose_device(
 
     Args:
         core_seconds: roughly what one core would spend on the work that a GPU can take over.
-        trial: runs one small batch. A GPU gets no job until it has matched the CPU on that.
+        trial: runs one small batch. A GPU gets no job until it has matched the CPU on that,
+            which a result of zeros cannot show.
         needed_bytes: of the GPU's memory.
     """
     request = _request.get()
@@ -134,6 +135,8 @@ def _trusted_gpu(job: str, trial: Callable[[Device], Array], needed_bytes: float
     if (gpu, job) not in _has_agreed:
         found, expected = trial(gpu), trial(CPU)
         difference, size = (np.linalg.norm(own.ravel()) for own in (found - expected, expected))
+        if not size > 0:  # no verdict is kept, so the next job has a trial of its own
+            raise ArithmeticError(f"the first images are blank, so {gpu.name} cannot be checked")
         _has_agreed[gpu, job] = bool(difference <= AGREEMENT * size)
         if _has_agreed[gpu, job]:
             log.info("%s runs %s", gpu.name, job)

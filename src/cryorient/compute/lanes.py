@@ -9,10 +9,8 @@ A kernel whose first parameter counts its `tasks` runs on a GPU too, through `De
 kernel makes no arrays but local ones, and its `load` and `store` index every axis but the last.
 """
 
-import logging
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -21,6 +19,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
+
+from cryorient.compute.kernel_cache import cached
 
 WIDTH = 16
 
@@ -41,23 +41,6 @@ thread.local.array = np.empty
 
 def kernel(function: Callable[..., Any]) -> Any:
     return cached(numba.njit, function, **_OPTIONS)
-
-
-def cached(jit: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
-    """Numba keeps its builds beside the source, or if that is read-only, in the user's cache."""
-    try:
-        return jit(cache=True, **options)(function)
-    except RuntimeError:
-        _note_no_cache()
-        return jit(**options)(function)
-
-
-@cache
-def _note_no_cache() -> None:
-    logging.getLogger(__name__).warning(
-        "kernels are compiled on every run, since neither the installation nor the home folder "
-        "can be written; set NUMBA_CACHE_DIR to a folder that can"
-    )
 
 
 @inline

@@ -10,7 +10,7 @@ from functools import cache
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
@@ -40,6 +40,13 @@ def use_threads(threads: int | None) -> Iterator[None]:
             yield
     finally:
         _requested.reset(token)
+
+
+@contextmanager
+def blas_threads() -> Iterator[None]:
+    """Give the job's threads to BLAS and OpenMP, for a user's code. Ours runs with one each."""
+    with threadpool_limits(thread_count()):
+        yield
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from cryorient.particles.preprocessing import Examples, ParticleImages
 from cryorient.poses.networks.checkpoints import VALIDATION_ERROR, Epochs, SafeFiles
 from cryorient.poses.networks.feeding import Feed
 from cryorient.poses.networks.outputs import as_float, errors_degrees, grid_order, likeliest_poses
+from cryorient.poses.networks.processes import process_environment
 from cryorient.poses.networks.settings import Hardware, Training, torch_threads
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -57,6 +58,7 @@ class Run:
         epochs = Epochs(most, self.training.patience, checkpoint, self._fingerprint(network))
         resumed = epochs.resume()
         with _quiet_lightning(), torch_threads(hardware.devices):
+            environment = process_environment(hardware)
             if hardware.device_type == "cpu":  # a GPU says so itself when it is full
                 self._require_memory(network.cpu())
             task, several = _Task(network, self), hardware.devices * hardware.nodes > 1
@@ -70,7 +72,7 @@ class Run:
                 max_epochs=most,
                 gradient_clip_val=LARGEST_GRADIENT,
                 callbacks=[epochs],
-                plugins=[SafeFiles()],
+                plugins=[SafeFiles(), environment],
                 logger=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
