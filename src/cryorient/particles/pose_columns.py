@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cryorient.arrays import Array
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.particles import metadata as labels
@@ -19,42 +20,43 @@ DESCRIBING_POSES = (
 
 
 def why_no_angles(metadata: Metadata, count: int = 3) -> str | None:
-    """Why the first of rot, tilt and psi are no result of a 3D alignment, if they are none."""
+    """Why the table lacks the first of rot, tilt and psi, if it does."""
     if missing := [label for label in labels.ANGLES[:count] if label not in metadata]:
-        return f"it has no {', '.join(missing)}"
-    try:
-        angles = {label: metadata.numbers(label) for label in labels.ANGLES[:count]}
-    except InputError:
-        return None  # a damaged value is reported as such when it is read
-    for label, values in angles.items():
+        return f"poses are missing: it has no {', '.join(missing)}"
+    for label in labels.ANGLES[:count]:
+        values = _degrees(metadata, label)
         if (unset := np.isfinite(values) & (np.abs(values) >= PLACEHOLDER_DEGREES)).any():
             return (
-                f"{label} is the placeholder {values[unset][0]:g} "
+                f"poses are missing: {label} is the placeholder {values[unset][0]:g} "
                 f"for {np.count_nonzero(unset):,} of {len(values):,} particles"
             )
-    tilt = np.abs(angles["rlnAngleTilt"])
-    along_z = (np.minimum(tilt, np.abs(tilt - 180)) < POLE_DEGREES).all()
-    if along_z and any(values.any() for values in angles.values()):
-        return "it has only the angles of a 2D classification"
     return None
 
 
 def why_no_poses(metadata: Metadata) -> str | None:
     """Why the table's angles cannot make one map, if they cannot."""
     if cause := why_no_angles(metadata):
-        return f"poses are missing: {cause}"
-    try:
-        all_zero = not any(metadata.numbers(label).any() for label in labels.ANGLES)
-    except InputError:
-        return None
-    if all_zero and labels.CONFIDENCE not in metadata:  # with one, an estimator chose them
-        return "poses are missing: every angle is 0"
+        return cause
+    rot, tilt, psi = (np.abs(_degrees(metadata, label)) for label in labels.ANGLES)
+    if not (rot.any() or tilt.any() or psi.any()):
+        # An estimator, which gives a confidence too, does this for unusable images.
+        return None if labels.CONFIDENCE in metadata else "poses are missing: every angle is 0"
+    if (np.minimum(tilt, np.abs(tilt - 180)) < POLE_DEGREES).all():
+        return "poses are missing: it has only the angles of a 2D classification"
     if len(classes := _classes_in_own_frames(metadata)) > 1:
         return (
             f"its poses are in a different frame for each of the classes {', '.join(classes)}; "
             "choose one with `cryorient select --classes`"
         )
     return None
+
+
+def _degrees(metadata: Metadata, label: str) -> Array:
+    """(n,) NaN if the column is damaged, which is reported as such when the poses are read."""
+    try:
+        return metadata.numbers(label)
+    except InputError:
+        return np.full(len(metadata), np.nan)
 
 
 def _classes_in_own_frames(metadata: Metadata) -> list[str]:

@@ -178,7 +178,7 @@ class ParticleTable:
     def angles_degrees(self, count: int = 3) -> Array:
         """(n, count) the first of rot, tilt and psi."""
         if cause := why_no_angles(self.metadata, count):
-            raise InputError(f"{self.path}: poses are missing: {cause}")
+            raise InputError(f"{self.path}: {cause}")
         return np.array([self.metadata.finite_numbers(label) for label in labels.ANGLES[:count]]).T
 
     def origins_angstrom(self) -> Array:

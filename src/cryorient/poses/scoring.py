@@ -81,6 +81,8 @@ class MatchedPrediction:
         cls, predicted: Particles, truth: Particles, prediction_type: str
     ) -> "MatchedPrediction":
         check_prediction_type(prediction_type)
+        if truth.why_no_poses:
+            raise InputError(f"{truth.path}: {truth.why_no_poses}")
         return cls(predicted, truth, prediction_type, predicted.rows_matching(truth))
 
     def errors(self, group: PointGroup) -> PoseErrors:
