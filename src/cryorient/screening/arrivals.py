@@ -37,13 +37,20 @@ def arrivals(
     It is whole when it can be read, its stacks are as long as they say, and none of its files has
     changed for `settle_seconds`. After `idle_seconds` with no change, those that never became
     whole are yielded too, so that their faults are reported, and the watch ends.
+
+    A new file with the name of a data set's stack may be the right one, so that set is read again.
     """
     files: dict[Path, list[Path]] = {}
     seen: dict[Path, tuple[Stamp, float]] = {}
     yielded: dict[Path, Stamp] = {}
+    listing: set[Path] = set()
     last_change = time.monotonic()
     while True:
-        for path in _tables(folder, ignored):
+        earlier, listing = listing, _files_below(folder)
+        new_names, tables = {path.name for path in listing - earlier}, _tables(listing, ignored)
+        for path in tables:
+            if path in yielded and any(file.name in new_names for file in files[path][1:]):
+                files[path], _ = _look_into(path, read)
             stamp = stamp_of(files.get(path, [path]))
             if path not in seen or seen[path][0] != stamp:
                 seen[path] = stamp, (last_change := time.monotonic())
@@ -58,18 +65,26 @@ def arrivals(
             idle_seconds is not None
             and time.monotonic() - last_change > idle_seconds + settle_seconds
         ):
-            yield from (path for path in _tables(folder, ignored) if path not in yielded)
+            yield from (path for path in tables if yielded.get(path) != seen[path][0])
             return
         time.sleep(settle_seconds / POLLS_PER_SETTLING)
 
 
-def _tables(folder: Path, ignored: Path) -> list[Path]:
-    return sorted(
+def _files_below(folder: Path) -> set[Path]:
+    """Without hidden ones, such as a copy in progress."""
+    return {
         path
         for path in folder.rglob("*")
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    }
+
+
+def _tables(files: set[Path], ignored: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in files
         if path.suffix.lower() in SUFFIXES
         and "passthrough" not in path.name
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
         and not path.resolve().is_relative_to(ignored.resolve())
     )
 

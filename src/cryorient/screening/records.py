@@ -3,15 +3,27 @@
 import csv
 import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
+from cryorient.arrays import Array
 from cryorient.errors import InputError
+from cryorient.particles import Particles
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, RESULT_FILE = "screen.json", "result.json"
+LOCKS_FOLDER = ".locks"
+# What a likelihood model of format version 1 holds. A fingerprint must outlast later additions.
+_MODEL_SETTINGS = ("symmetry", "pixel_size_angstrom", "contrast_mean", "contrast_sd", "origins")
+_MODEL_ARRAYS = (
+    *("reference", "half_map_1", "half_map_2", "mask"),
+    *("power", "noise", "ctf_power", "fsc", "view_density"),
+)
 
 Row = dict[str, Any]
 BLANK_ROW: Row = {
@@ -29,6 +41,7 @@ BLANK_ROW: Row = {
     "peak_voxel": None,
     "folder": None,
     "format_version": FORMAT_VERSION,
+    "stack_folder": None,
 }
 
 
@@ -41,6 +54,36 @@ def folder_name(path: Path) -> str:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def model_fingerprint(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+    hashes = {name: hashlib.sha256(arrays[name].tobytes()).hexdigest() for name in _MODEL_ARRAYS}
+    return digest([{name: settings[name] for name in _MODEL_SETTINGS}, hashes])
+
+
+def stack_folder(particles: Particles) -> str | None:
+    """The deepest folder that holds all the stacks, or None if some cannot be read."""
+    if particles.stacks.faults:
+        return None
+    return os.path.commonpath([path.parent.resolve() for path in particles.stacks.paths])
+
+
+def lock(output: Path, name: str) -> FileLock:
+    """Held while a run changes a part of the output folder that other runs may share."""
+    (output / LOCKS_FOLDER).mkdir(parents=True, exist_ok=True)
+    return FileLock(output / LOCKS_FOLDER / name)
+
+
+def read_summary(path: Path) -> dict[str, Row]:
+    """Rows by folder, less those whose results were deleted. A damaged summary gives none."""
+    try:
+        return {
+            row["folder"]: BLANK_ROW | row
+            for row in json.loads(path.read_bytes())
+            if row["status"] == "failed" or (path.parent / row["folder"] / RESULT_FILE).exists()
+        }
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return {}
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -69,6 +112,7 @@ def _flattened(row: Row) -> Row:
     cells = {name: row[name] for name in BLANK_ROW if name != "peak_voxel"}
     position = cells.pop("peak_position_angstrom") or [None] * 3
     cells |= {f"peak_{axis}_angstrom": value for axis, value in zip("xyz", position, strict=True)}
+    cells["stack_folder"] = cells.pop("stack_folder")  # last, for programs that count columns
     # A spreadsheet would run text that starts like a formula.
     return {
         name: "'" + value if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value

@@ -1,9 +1,8 @@
 """`screen`."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -13,7 +12,14 @@ from cryorient.arrays import PathArg
 from cryorient.compute.cluster import Scheduler
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
-from cryorient.io.outputs import check_targets, files_in, remove_drafts, staged, write_json
+from cryorient.io.outputs import (
+    check_targets,
+    files_in,
+    remove_drafts,
+    staged_in,
+    write_json,
+    write_page,
+)
 from cryorient.particles import Particles, read_particles
 from cryorient.poses.likelihood import LikelihoodEstimator
 from cryorient.report.screening import draw_overview, screening_report
@@ -51,8 +57,8 @@ def screen(
 ) -> list[Row]:
     """Map each data set of the model's molecule, and compare it with the model's.
 
-    Returns the rows of `summary.json`. A data set that fails has its cause there, and does not stop
-    the rest. A rerun keeps what is finished.
+    Returns these data sets' rows of `summary.json`, which keeps those of other runs too. A data
+    set that fails has its cause there, and does not stop the rest. A rerun keeps what is finished.
 
     Args:
         watch: a folder whose data sets are taken as they arrive, until Ctrl-C.
@@ -78,12 +84,12 @@ def screen(
             log.info("Watching %s; Ctrl-C ends the screen", watch)
             with suppress(KeyboardInterrupt):
                 arriving = arrivals(Path(watch), job.output, job.read, settle_seconds, idle_seconds)
-                job.run(arriving, replacing=True)
+                job.run(arriving, watched=True)
     return job.rows
 
 
 class _Screen:
-    """One run over an output folder."""
+    """One run over an output folder, which other runs may be using."""
 
     def __init__(
         self,
@@ -110,98 +116,130 @@ class _Screen:
 
     @cached_property
     def fingerprint(self) -> str:
-        settings, arrays = self.estimator.to_stored()
-        hashes = {
-            name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in arrays.items()
-        }
-        return records.digest([settings, hashes])
+        return records.model_fingerprint(*self.estimator.to_stored())
 
     def start(self, paths: list[Path]) -> None:
         """Write the reference, unless this folder holds a screen with the same model."""
-        targets, inputs = files_in(self.output, REFERENCE_FILES), [*self.model_files, *paths]
-        earlier = None if self.overwrite else records.read_record(targets[-1])
-        if earlier and earlier["fingerprint"] != self.fingerprint:
-            raise InputError(
-                f"{self.output}: holds a screen with another model; pass --overwrite to replace it"
-            )
-        may_replace = self.overwrite or earlier is not None
-        check_targets(files_in(self.output, SUMMARY_FILES), may_replace, inputs)
-        remove_drafts(files_in(self.output, REFERENCE_FILES + SUMMARY_FILES))
-        if not earlier:
-            with staged(targets, overwrite=self.overwrite, inputs=inputs) as drafts:
-                halves = self.reference.halves
-                halves.sharpened(halves.b_factor_angstrom2).write(drafts[0])
-                halves.mask.write(drafts[1])
-                settings = {
-                    "format_version": records.FORMAT_VERSION,
-                    "fingerprint": self.fingerprint,
-                }
-                write_json(drafts[2], settings | {"b_factor_angstrom2": halves.b_factor_angstrom2})
+        inputs = [*self.model_files, *paths]
+        self._check_output(inputs)  # before the lock leaves a file there
+        with records.lock(self.output, SETTINGS_FILE):
+            goes_on = self._check_output(inputs)
+            remove_drafts(files_in(self.output, REFERENCE_FILES + SUMMARY_FILES))
+            if not goes_on:
+                for stale in files_in(self.output, SUMMARY_FILES):
+                    stale.unlink(missing_ok=True)
+            if self.overwrite or not goes_on:
+                self._write_reference()
 
-    def run(self, paths: Iterable[Path], replacing: bool = False) -> None:
-        """With `replacing`, a data set that comes again has grown, and is screened afresh."""
+    def run(self, paths: Iterable[Path], watched: bool = False) -> None:
+        """A `watched` data set is screened afresh if its files have changed, and keeps one row."""
         for path in paths:
             folder = records.folder_name(path)
-            again = [n for n, row in enumerate(self.rows) if replacing and row["folder"] == folder]
-            row = records.BLANK_ROW | self._attempt(path, self.output / folder, bool(again))
-            row |= {"input": str(path), "folder": folder}
+            again = [n for n, row in enumerate(self.rows) if watched and row["folder"] == folder]
+            row = records.BLANK_ROW | {"input": str(path), "folder": folder}
+            try:
+                particles = self.read(path)
+                row["stack_folder"] = records.stack_folder(particles)
+                with records.lock(self.output, folder):
+                    row |= self._result(particles, folder, self.overwrite and not again, watched)
+            except Exception as error:  # whatever it is, the other data sets must go on
+                cause = str(error) if isinstance(error, InputError | OSError) else repr(error)
+                row["cause"] = cause.removeprefix(f"{path}: ")
             log.info("%s: %s", path, ": ".join(filter(None, [row["status"], row["cause"]])))
             for number in again:
                 self.rows[number] = row
             self.rows += [] if again else [row]
-            self._write_summary()
+            self._add_to_summary([row])
         if not self.rows:
-            self._write_summary()
+            self._add_to_summary([])
 
-    def _attempt(self, path: Path, folder: Path, has_grown: bool) -> Row:
-        try:
-            return self._screen(self.read(path), folder, self.overwrite or has_grown)
-        except Exception as error:  # whatever it is, the other data sets must go on
-            cause = str(error) if isinstance(error, InputError | OSError) else repr(error)
-            return {"cause": cause.removeprefix(f"{path}: ")}
+    def _check_output(self, inputs: list[Path]) -> bool:
+        """Refuse a folder that must not be written. True if it holds a screen with this model."""
+        earlier, files = None, files_in(self.output, SUMMARY_FILES + REFERENCE_FILES)
+        with suppress(InputError) if self.overwrite else nullcontext():
+            earlier = records.read_record(self.output / SETTINGS_FILE)
+        goes_on = earlier is not None and earlier["fingerprint"] == self.fingerprint
+        if earlier and not (goes_on or self.overwrite):
+            raise InputError(
+                f"{self.output}: holds a screen with another model; pass --overwrite to replace it"
+            )
+        check_targets(files, True, inputs)
+        check_targets(files_in(self.output, SUMMARY_FILES), self.overwrite or goes_on)
+        return goes_on
 
-    def _screen(self, particles: Particles, folder: Path, overwrite: bool) -> Row:
-        sources = [self.fingerprint, self.seed, self.stated, stamp_of(particles.files)]
-        fingerprint, targets = records.digest(sources), files_in(folder, DATA_SET_FILES)
-        if earlier := None if overwrite else records.read_record(targets[-1]):
-            if earlier["fingerprint"] != fingerprint:
+    def _write_reference(self) -> None:
+        with staged_in(self.output, REFERENCE_FILES, overwrite=self.overwrite) as drafts:
+            halves = self.reference.halves
+            halves.sharpened(halves.b_factor_angstrom2).write(drafts["reference.mrc"])
+            halves.mask.write(drafts["mask.mrc"])
+            settings = {
+                "format_version": records.FORMAT_VERSION,
+                "fingerprint": self.fingerprint,
+                "b_factor_angstrom2": halves.b_factor_angstrom2,
+            }
+            write_json(drafts[SETTINGS_FILE], settings)
+
+    def _result(self, particles: Particles, name: str, overwrite: bool, watched: bool) -> Row:
+        """The stored row if that still holds, or else a new one."""
+        folder, options = self.output / name, [self.fingerprint, self.seed, self.stated]
+        origin = {
+            "fingerprint": records.digest([*options, stamp_of(particles.files)]),
+            "options_fingerprint": records.digest(options),
+        }
+        if earlier := None if overwrite else records.read_record(folder / RESULT_FILE):
+            if earlier["fingerprint"] == origin["fingerprint"]:
+                return {field: earlier[field] for field in records.BLANK_ROW if field in earlier}
+            earlier_options = earlier.get("options_fingerprint")  # which 0.2.0 did not record
+            if not watched or earlier_options not in (None, origin["options_fingerprint"]):
                 raise InputError(
                     f"{folder}: holds the result of other files or options; "
                     "delete it, or pass --overwrite"
                 )
-            return {name: earlier[name] for name in records.BLANK_ROW if name in earlier}
-        junk = folder / JUNK_FILE
+        return self._screen(particles, folder, origin)
+
+    def _screen(self, particles: Particles, folder: Path, origin: dict[str, str]) -> Row:
+        junk, targets = folder / JUNK_FILE, files_in(folder, DATA_SET_FILES)
         check_targets([junk, *targets], True, particles.files)
         remove_drafts([junk, *targets])
         row: Row = {"format_version": records.FORMAT_VERSION, "particles": len(particles)}
+        row["stack_folder"] = records.stack_folder(particles)
         try:
             result = screen_particles(self.reference, particles, self.seed)
         except NoMatchError as cause:
             row |= {"status": "no-match", "cause": str(cause)}
             for stale in (*targets[::-1], junk):
                 stale.unlink(missing_ok=True)
-            with staged(targets[-1:], overwrite=True) as (draft,):
-                write_json(draft, row | {"fingerprint": fingerprint})
+            with staged_in(folder, [RESULT_FILE], overwrite=True) as drafts:
+                write_json(drafts[RESULT_FILE], row | origin)
             return row
         row |= {"status": "ok"} | result.to_dict()
-        with staged(targets, overwrite=True) as drafts:
-            maps = (result.sharpened, result.difference, result.halves.first, result.halves.second)
-            for density, draft in zip(maps, drafts, strict=False):
-                density.write(draft)
-            result.kept.write(drafts[-3])
+        with staged_in(folder, DATA_SET_FILES, overwrite=True) as drafts:
+            result.sharpened.write(drafts["map.mrc"])
+            result.difference.write(drafts["difference.mrc"])
+            result.halves.first.write(drafts["half1.mrc"])
+            result.halves.second.write(drafts["half2.mrc"])
+            result.kept.write(drafts["particles.star"])
             if result.junk:
                 result.junk.save(junk, overwrite=True)
             else:
                 junk.unlink(missing_ok=True)
-            draw_overview(result, drafts[-2])
+            draw_overview(result, drafts[OVERVIEW_FILE])
             fsc = result.halves.fsc
             curve = {"frequency_per_angstrom": fsc.frequencies.tolist(), "fsc": fsc.values.tolist()}
-            write_json(drafts[-1], row | curve | {"fingerprint": fingerprint})
+            write_json(drafts[RESULT_FILE], row | curve | origin)
         return row
 
-    def _write_summary(self) -> None:
-        with staged(files_in(self.output, SUMMARY_FILES), overwrite=True) as (table, page, summary):
-            records.write_csv(table, self.rows)
-            report = screening_report(self.rows, self.estimator.to_dict(), OVERVIEW_FILE)
-            page.write_text(report, encoding="utf-8", errors="replace")
-            write_json(summary, self.rows)
+    def _add_to_summary(self, new: list[Row]) -> None:
+        with (
+            records.lock(self.output, SETTINGS_FILE),
+            staged_in(self.output, SUMMARY_FILES, overwrite=True) as drafts,
+        ):
+            settings = records.read_record(self.output / SETTINGS_FILE)
+            if settings and settings["fingerprint"] != self.fingerprint:
+                raise InputError(f"{self.output}: a screen with another model has taken it over")
+            earlier = records.read_summary(self.output / "summary.json")
+            rows = list((earlier | {row["folder"]: row for row in new}).values())
+            records.write_csv(drafts["summary.csv"], rows)
+            report = screening_report(rows, self.estimator.to_dict(), OVERVIEW_FILE)
+            write_page(drafts["report.html"], report)
+            write_json(drafts["summary.json"], rows)
