@@ -396,6 +396,17 @@ def test_several_entries_give_one_table(entry, tmp_path, cli):
     assert "same name" in cli.refuses("benchmark", "10280", "10280", *where, "-o", tmp_path / "x")
 
 
+def test_several_methods_give_one_table(entry, tmp_path, cli):
+    command = ["benchmark", entry.folder, "-o", tmp_path, "--method", "likelihood", *QUICK]
+    assert "epochs must be from 1" in cli.refuses(*command, "--epochs", 0)
+    assert not list(tmp_path.iterdir())
+    table = cli(*command, "--epochs", 1, "--box", 32).splitlines()
+    assert [line.split()[-1] for line in table[:3]] == ["Method", "likelihood", "image2sphere"]
+    first, second = json.loads((tmp_path / "summary.json").read_text())["entries"]
+    assert first["mean_error_degrees"] < 5 < second["mean_error_degrees"]
+    assert second["folder"] == f"image2sphere/{entry.name}"
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_gpu_trains_and_agrees_with_the_cpu(precision, entry, tmp_path):

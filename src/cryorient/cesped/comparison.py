@@ -1,4 +1,4 @@
-"""One method's figures on several entries, beside the published baseline."""
+"""The figures of several methods on several entries, beside the published baseline."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,20 +11,31 @@ SUMMARY_VERSION = 1
 
 @dataclass(frozen=True)
 class Comparison:
-    """A row of figures for each entry. `to_dict` is the content of `summary.json`."""
+    """A row of figures for each method and entry. `to_dict` is the content of `summary.json`."""
 
-    method: str
+    methods: list[str]
     rows: list[dict[str, Any]]
 
+    @property
+    def method(self) -> str:
+        return ", ".join(self.methods)
+
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": SUMMARY_VERSION, "method": self.method, "entries": self.rows}
+        return {
+            "format_version": SUMMARY_VERSION,
+            "method": self.method,
+            "methods": self.methods,
+            "entries": self.rows,
+        }
 
 
-def summary_row(name: str, evaluation: Evaluation) -> dict[str, Any]:
+def summary_row(evaluation: Evaluation, folder: str) -> dict[str, Any]:
     """An entry counts as a published one if its folder has that name."""
-    maps, published = evaluation.masked.to_dict(), PUBLISHED.get(name)
+    maps, published = evaluation.masked.to_dict(), PUBLISHED.get(evaluation.entry_name)
     return {
-        "entry": name,
+        "entry": evaluation.entry_name,
+        "method": evaluation.method,
+        "folder": folder,
         **evaluation.pooled_errors.to_dict(),
         "published_mean_error_degrees": published and published.baseline_degrees,
         "masked_correlation": maps["predicted_vs_true"]["correlation"],

@@ -74,6 +74,7 @@ class Evaluation:
         true_views: (n, 3) of both halves, in the order of their errors.
         mask_source: the mask's path, or "automatic".
         unusable_particles: how many were scored but left out of the maps.
+        method: what made the predictions, if `benchmark` ran it.
     """
 
     entry_name: str
@@ -88,6 +89,7 @@ class Evaluation:
     confidence_weights: bool
     aligned_resolution_angstrom: float | None
     unusable_particles: int
+    method: str | None = None
 
     @property
     def pooled_errors(self) -> PoseErrors:
@@ -97,6 +99,7 @@ class Evaluation:
         own = {
             "format_version": METRICS_VERSION,
             "entry": self.entry_name,
+            "method": self.method,
             "borrowed_from_truth": list(BORROWED[self.errors[0].prediction_type]),
             "confidence_weights": self.confidence_weights,
             "aligned_resolution_angstrom": self.aligned_resolution_angstrom,

@@ -58,6 +58,8 @@ def pose_errors(result: Result) -> Lines:
 
 def evaluation(result: Result) -> Lines:
     own = result["cryorient"]
+    if own["method"]:
+        yield "Method", own["method"]
     yield from pose_errors(own["poses"])
     for kind in ("masked", "unmasked"):
         scores = own[kind]

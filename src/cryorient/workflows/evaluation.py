@@ -1,7 +1,10 @@
 """`evaluate`, `benchmark` and `benchmark_entries`."""
 
+import inspect
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +14,13 @@ from cryorient.cesped.entry import Entry, as_entry
 from cryorient.cesped.evaluation import Evaluation, evaluate_predictions
 from cryorient.compute.cluster import Scheduler
 from cryorient.compute.resources import running_on
+from cryorient.compute.threads import blas_threads
 from cryorient.errors import InputError
-from cryorient.io.outputs import check_targets, files_in, staged, write_json
+from cryorient.geometry import point_group
+from cryorient.io.outputs import check_targets, files_in, staged_in, write_json, write_page
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
-from cryorient.poses.estimator import StoredEstimator
+from cryorient.poses.estimator import PoseModel, StoredEstimator
 from cryorient.poses.methods import Method, is_network, new_estimator
 from cryorient.poses.scoring import PredictionType, check_prediction_type
 from cryorient.workflows.poses import add_checkpoint
@@ -27,10 +32,9 @@ EVALUATION_FILES = (
     "report.html",
     "metrics.json",
 )
-BENCHMARK_FILES = (
-    *("model_0.safetensors", "model_1.safetensors", "predictions_0.star", "predictions_1.star"),
-    *EVALUATION_FILES,
-)
+MODEL_FILES = ("model_0.safetensors", "model_1.safetensors")
+PREDICTION_FILES = ("predictions_0.star", "predictions_1.star")
+BENCHMARK_FILES = (*MODEL_FILES, *PREDICTION_FILES, *EVALUATION_FILES)
 COMPARISON_FILES = ("report.html", "summary.json")
 
 
@@ -59,9 +63,7 @@ def evaluate(
         entry, given = as_entry(entry), (half0, half1)
         inputs = [*entry.files, *(p.path if isinstance(p, Particles) else Path(p) for p in given)]
         predictions = map(as_particles, given)
-        with staged(
-            files_in(output, EVALUATION_FILES), overwrite=overwrite, inputs=inputs
-        ) as drafts:
+        with staged_in(output, EVALUATION_FILES, overwrite=overwrite, inputs=inputs) as drafts:
             evaluation = evaluate_predictions(
                 entry, predictions, prediction_type, confidence_weights=confidence_weights, box=box
             )
@@ -75,6 +77,7 @@ def benchmark(
     output: PathArg | None = None,
     *,
     method: Method = "likelihood",
+    method_name: str | None = None,
     prediction_type: PredictionType | None = None,
     confidence_weights: bool = True,
     box: int | None = None,
@@ -91,7 +94,10 @@ def benchmark(
     `model_h.safetensors` is trained on half h, and `predictions_h.star` holds half h's particles.
     `links` are titles and addresses of other pages for the report to point to. The default
     `prediction_type` is SO3 for networks and functions, which find no origins, and else SO3xR2.
+    `method_name` is what the results call the method; by default its function's or class's name.
     """
+    if _is_several(method):
+        raise InputError("benchmark takes one method; benchmark_entries compares several")
     with running_on(threads, device, scheduler):
         entry = as_entry(entry)
         options = {**network_options, "device": device}
@@ -101,20 +107,21 @@ def benchmark(
         if is_network(pair[0]):
             _require_one_run(pair[0])
         stored = isinstance(pair[0], StoredEstimator)
-        targets = files_in(output, BENCHMARK_FILES if stored else BENCHMARK_FILES[2:])
-        checkpoints = list(map(add_checkpoint, pair, targets))
-        with staged(targets, overwrite=overwrite, inputs=entry.files) as drafts:
+        names = [name for name in BENCHMARK_FILES if stored or name not in MODEL_FILES]
+        checkpoints = list(map(add_checkpoint, pair, files_in(output, MODEL_FILES)))
+        with staged_in(output, names, overwrite=overwrite, inputs=entry.files) as drafts:
             predictions = {}
             for trained, other in ((0, 1), (1, 0)):
                 log.info("Training on half %d to predict half %d", trained, other)
                 estimator = pair.pop(0)
-                estimator.fit(entry.halves[trained])
-                poses = estimator.predict(entry.halves[other])
+                with nullcontext() if stored else blas_threads():
+                    estimator.fit(entry.halves[trained])
+                    poses = estimator.predict(entry.halves[other])
                 predictions[other] = entry.halves[other].with_poses(poses)
                 if drafts and stored:
-                    estimator.write(drafts[trained])
+                    estimator.write(drafts[MODEL_FILES[trained]])
                 if drafts:
-                    predictions[other].write(drafts[2 * stored + other])
+                    predictions[other].write(drafts[PREDICTION_FILES[other]])
             # A network needs only PyTorch to use a GPU, which is not enough for back-projection.
             with running_on(device="auto" if is_network(estimator) and device == "cuda" else None):
                 evaluation = evaluate_predictions(
@@ -124,8 +131,9 @@ def benchmark(
                     confidence_weights=confidence_weights,
                     box=None if is_network(estimator) else box,
                 )
+            evaluation = replace(evaluation, method=method_name or _name_of(method))
             if drafts:
-                _write_evaluation(evaluation, drafts[-len(EVALUATION_FILES) :], links)
+                _write_evaluation(evaluation, drafts, links)
         for checkpoint in filter(None, checkpoints):
             checkpoint.unlink(missing_ok=True)
     return evaluation
@@ -135,31 +143,93 @@ def benchmark_entries(
     entries: Sequence[Entry | PathArg],
     output: PathArg | None = None,
     *,
-    method: Method = "likelihood",
+    method: Method | Sequence[Method] | Mapping[str, Method] = "likelihood",
     overwrite: bool = False,
     **options: Any,
 ) -> Comparison:
-    """Run `benchmark` on each entry, in a folder of its name, and set the results in one table."""
+    """Run `benchmark` for each method on each entry, and set the results in one table.
+
+    Each run's files go in the folder `ENTRY`, or with several methods in `METHOD/ENTRY`.
+
+    Args:
+        method: one, a list, or a dictionary that names them.
+        options: those of `benchmark`. Where some methods are networks, only they get a network's.
+    """
+    methods = _by_name(method)
     opened = {entry.name: entry for entry in map(as_entry, entries)}
     if len(opened) < len(entries):
         raise InputError("two of the entries' folders have the same name; rename or link one")
-    folders = {name: output and Path(output, name) for name in opened}
+    options_of = _options_by_method(methods, options)
+    folders = {
+        (name, entry): f"{name}/{entry}" if len(methods) > 1 else entry
+        for entry in opened
+        for name in methods
+    }
     for folder in folders.values():
-        check_targets(files_in(folder, BENCHMARK_FILES), overwrite)
-    with staged(files_in(output, COMPARISON_FILES), overwrite=overwrite) as drafts:
+        check_targets(files_in(output and Path(output, folder), BENCHMARK_FILES), overwrite)
+    with staged_in(output, COMPARISON_FILES, overwrite=overwrite) as drafts:
         rows = []
-        for name, entry in opened.items():
-            log.info("Entry %s", name)
-            result = benchmark(entry, folders[name], method=method, overwrite=overwrite, **options)
-            rows.append(summary_row(name, result))
-        label = getattr(method, "__name__", type(method).__name__)
-        comparison = Comparison(method if isinstance(method, str) else label, rows)
+        for (name, entry), folder in folders.items():
+            log.info("Entry %s, by %s", entry, name)
+            result = benchmark(
+                opened[entry],
+                output and Path(output, folder),
+                method=methods[name],
+                method_name=name,
+                overwrite=overwrite,
+                **options_of[name],
+            )
+            rows.append(summary_row(result, folder))
+        comparison = Comparison(list(methods), rows)
         if drafts:
             from cryorient.report.evaluation import comparison_report
 
-            drafts[0].write_text(comparison_report(comparison), encoding="utf-8", errors="replace")
-            write_json(drafts[1], comparison.to_dict())
+            write_page(drafts["report.html"], comparison_report(comparison))
+            write_json(drafts["summary.json"], comparison.to_dict())
     return comparison
+
+
+def _is_several(method: object) -> bool:
+    return isinstance(method, list | tuple | Mapping)
+
+
+def _name_of(method: Method) -> str:
+    return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+
+
+def _by_name(method: Any) -> dict[str, Method]:
+    given = method if _is_several(method) else [method]
+    methods = dict(given) if isinstance(given, Mapping) else {_name_of(m): m for m in given}
+    is_folder_name = [name.strip(".") and Path(name).name == name for name in methods]
+    if not methods or len(methods) < len(given) or not all(is_folder_name):
+        raise InputError(
+            "give one method or more, whose names differ and can be those of folders; "
+            "a dictionary of methods names them"
+        )
+    return methods
+
+
+def _options_by_method(
+    methods: Mapping[str, Method], options: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """Each method is set up once here, so that a mistake shows before any has trained."""
+    keywords = inspect.signature(benchmark).parameters
+    common = {name: value for name, value in options.items() if name in keywords}
+    for_networks = {name: value for name, value in options.items() if name not in keywords}
+    box, device, group = options.get("box"), options.get("device"), point_group("C1")
+
+    def set_up(method: Method, settings: Mapping[str, Any]) -> Any:
+        return new_estimator(method, group, box, 0, {**settings, "device": device})
+
+    # An estimator that the user has built keeps its own settings.
+    networks = [
+        name
+        for name, method in methods.items()
+        if not isinstance(method, PoseModel) and is_network(set_up(method, {}))
+    ]
+    for name in networks:
+        _require_one_run(set_up(methods[name], for_networks))
+    return {name: dict(options) if name in (networks or methods) else common for name in methods}
 
 
 def _require_one_run(network: Any) -> None:
@@ -172,16 +242,13 @@ def _require_one_run(network: Any) -> None:
 
 
 def _write_evaluation(
-    evaluation: Evaluation, paths: Sequence[Path], links: Mapping[str, str] | None = None
+    evaluation: Evaluation, drafts: Mapping[str, Path], links: Mapping[str, str] | None = None
 ) -> None:
     from cryorient.report.evaluation import evaluation_report  # Matplotlib is slow to import
 
-    *map_paths, report, metrics = paths
-    pairs = (evaluation.true_maps, evaluation.predicted_maps)
-    maps = (one for pair in pairs for one in (pair.first, pair.second, pair.mean))
-    for path, one in zip(map_paths, maps, strict=True):
-        one.write(path)
-    report.write_text(
-        evaluation_report(evaluation, links or {}), encoding="utf-8", errors="replace"
-    )
-    write_json(metrics, evaluation.to_dict())
+    for kind, maps in (("true", evaluation.true_maps), ("predicted", evaluation.predicted_maps)):
+        maps.first.write(drafts[f"map_{kind}_0.mrc"])
+        maps.second.write(drafts[f"map_{kind}_1.mrc"])
+        maps.mean.write(drafts[f"map_{kind}.mrc"])
+    write_page(drafts["report.html"], evaluation_report(evaluation, links or {}))
+    write_json(drafts["metrics.json"], evaluation.to_dict())

@@ -1,5 +1,6 @@
 """`entries`, `download`, `add-entry`, `preprocess`, `evaluate` and `benchmark`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,13 @@ from cryorient.cli.printing import Lines, Result
 app = Typer()
 
 _TYPE_HELP = "What was predicted: views, rotations, or rotations and shifts."
+
+
+class _Method(StrEnum):
+    """Typer takes no list of literals."""
+
+    LIKELIHOOD = "likelihood"
+    IMAGE2SPHERE = "image2sphere"
 
 
 def _as_in_cesped(flag: str, stands_for: str) -> Any:
@@ -166,7 +174,10 @@ def evaluate(
 def benchmark(
     names: Annotated[list[Path], Argument(metavar="ENTRY...", help=options.ENTRY_HELP)],
     output: options.OutputFolder,
-    method: options.Method = "likelihood",
+    method: Annotated[
+        list[_Method] | None,
+        Option(help="The estimator; by default likelihood. Repeat it to compare several."),
+    ] = None,
     prediction_type: Annotated[
         Literal["S2", "SO3", "SO3xR2"] | None,
         Option("--type", case_sensitive=False, help="By default SO3xR2, or for a network SO3."),
@@ -192,14 +203,15 @@ def benchmark(
         cryorient.read_entry(name, benchmark_dir=benchmark_dir, contrast=contrast, **reading)
         for name in names
     ]
-    settings |= {"method": method, "box": box, "seed": seed, "threads": threads}
+    methods = list(dict.fromkeys(map(str, method or [_Method.LIKELIHOOD])))
+    settings |= {"overwrite": overwrite, "box": box, "seed": seed, "threads": threads}
     settings |= {"device": device, "scheduler": scheduler}
     settings |= {"prediction_type": prediction_type, "confidence_weights": confidence_weights}
-    if len(opened) == 1:
-        result = cryorient.benchmark(opened[0], output, overwrite=overwrite, **settings)
+    if len(opened) == len(methods) == 1:
+        result = cryorient.benchmark(opened[0], output, method=methods[0], **settings)
         printing.show(result.to_dict(), printing.evaluation, json, output / "report.html")
     else:
-        table = cryorient.benchmark_entries(opened, output, overwrite=overwrite, **settings)
+        table = cryorient.benchmark_entries(opened, output, method=methods, **settings)
         printing.show(table.to_dict(), _comparison_lines, json, output / "report.html")
 
 
@@ -236,6 +248,7 @@ def _comparison_lines(result: Result) -> Lines:
         "Median": ("median_error_degrees", "{:.2f}°"),
         "ΔPCC": ("delta_pcc", "{:+.3f}"),
         "ΔFSC 0.5": ("delta_fsc_05_angstrom", "{:+.2f} Å"),
+        "Method": ("method", "{}"),
     }
     return printing.table(result["entries"], columns)
 
