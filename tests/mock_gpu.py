@@ -4,6 +4,7 @@ import sys
 import threading
 
 import numpy as np
+import scipy.fft
 from numba.cuda.simulator import kernel as simulator
 
 from cryorient.compute import cuda_lanes
@@ -48,11 +49,19 @@ class MockCupy:
         return np.array(array)
 
 
+class MockFft:
+    def __getattr__(self, name):
+        def call(array, *arguments, **options):
+            return getattr(scipy.fft, name)(to_host(array), *arguments, **options).view(OnGpu)
+
+        return call
+
+
 class MockGpu(Gpu):
     """Has memory of its own, and runs the CPU's builds. `calls` has each kernel's first launch."""
 
     def __init__(self):
-        super().__init__(MockCupy(), "a mock GPU", 1 << 30)
+        super().__init__(MockCupy(), MockFft(), "a mock GPU", 1 << 30)
         self.calls = {}
 
     def _launch(self, kernel, count, arguments):

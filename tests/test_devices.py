@@ -29,6 +29,7 @@ from cryorient.initial_model.abinitio import marching, maximise
 from cryorient.initial_model.sample import draw_sample
 
 KERNELS = (
+    "_fill_planes",
     *("shift_spectra", "score_cells", "best_over_angles", "_row_maxima", "_pick_peaks"),
     *("_climb", "_prune", "_insert_unsorted", "_weigh", "_draw"),
 )

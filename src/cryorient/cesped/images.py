@@ -13,6 +13,7 @@ from cryorient.imaging import Ctf, Grid
 from cryorient.particles import Particles
 from cryorient.particles.flipping import PhaseFlipper
 from cryorient.particles.preprocessing import PIXELS_IN_CACHE, background_statistics
+from cryorient.particles.survey import Survey
 
 LARGEST_CROP = 0.5
 # cesped's electrons have a slightly shorter wavelength than RELION's. That moves the CTF's zeros
@@ -30,7 +31,9 @@ class CespedImages:
             raise InputError(
                 f"image_size_factor_for_crop must be from 0 to {LARGEST_CROP}, not {crop}"
             )
-        self.particles, stored = particles, particles.grid
+        # cesped repairs nothing, and an empty survey lets every image pass.
+        self.particles = replace(particles, inherited_survey=Survey({}, {}))
+        stored = particles.grid
         self.grid = Grid(
             box, stored.pixel_size_angstrom * int(stored.box * (1 - crop)) / max(box, 1)
         )

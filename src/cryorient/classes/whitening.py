@@ -19,6 +19,7 @@ from cryorient.particles.fourier import FourierReader
 BAND = 22
 NOISE_SAMPLE = 1000
 BACKGROUND_FROM, BACKGROUND_EDGE = 0.42, 0.14  # of the box
+RIM_FROM = 0.7  # of a mask's radius
 IMAGES_PER_TASK = 64
 BYTES_PER_IMAGE = 30e3  # at the peak of a whole classification
 
@@ -85,21 +86,33 @@ def whiten(particles: Particles) -> Whitened:
 
 
 def background_spectrum(particles: Particles) -> tuple[Array, Array]:
-    """The power (shells,) of the images' corners, which is noise, and of the whole images."""
-    box, rows = particles.grid.box, particles.sample_rows(NOISE_SAMPLE)
-    disc = FourierDisc.of(box)
-    window = 1 - soft_edge(distance_from_centre(box, 2) / box, BACKGROUND_FROM, BACKGROUND_EDGE)
+    """The power (shells,) of the images' background, which is noise, and of the whole images.
+
+    The background is the corners, or else the ring inside a mask's edge.
+    """
+    grid, rows = particles.grid, particles.sample_rows(NOISE_SAMPLE)
+    box, disc, radii = grid.box, FourierDisc.of(grid.box), distance_from_centre(grid.box, 2)
+    window, area = 1 - soft_edge(radii / box, BACKGROUND_FROM, BACKGROUND_EDGE), 1.0
+    if (radius := particles.unmasked_radius_angstrom / grid.pixel_size_angstrom) < np.inf:
+        window = (1 - soft_edge(radii / radius, RIM_FROM, 1 - RIM_FROM)) * (radii <= radius)
+        area = float(np.mean(radii <= radius + 1))
+    window = window.astype(np.float32)
+    bands, band_index = particles.passbands
+    gains = np.array([band.gains_at(disc.radii.ravel() / grid.side_angstrom) for band in bands])
 
     def powers(piece: slice) -> Array:
         batch = particles.read(rows[piece])
         images = batch.images[batch.usable]
         images /= images.std(axis=(1, 2), keepdims=True)
         background = np.tensordot(images, window / window.sum())[:, None, None]
-        corners = (images - background) * (window / np.sqrt(np.mean(window**2)))
+        corners = (images - background) * (window * float(np.sqrt(area / np.mean(window**2))))
         transforms = fft.rfft2(np.array([corners, images])).reshape(
             2, len(images), box * (box // 2 + 1)
         )
-        return (np.abs(transforms[:, :, disc.rfft_index]) ** 2).sum(axis=1, dtype=float)
+        lifted = (
+            np.abs(transforms[:, :, disc.rfft_index]) * gains[band_index[batch.rows[batch.usable]]]
+        )
+        return (lifted**2).sum(axis=1)
 
     sums = np.sum(parallel_map(powers, pieces(len(rows), IMAGES_PER_TASK // 2)), axis=0)
     noise, power = (

@@ -26,8 +26,8 @@ class Gpu(Device):
 
     batch_factor = 16
 
-    def __init__(self, xp: Any, name: str, free_bytes: int) -> None:
-        self.xp, self.name, self.free_bytes = xp, name, free_bytes
+    def __init__(self, xp: Any, fft: Any, name: str, free_bytes: int) -> None:
+        self.xp, self.fft, self.name, self.free_bytes = xp, fft, name, free_bytes
         self.piece_bytes = min(LARGEST_PIECE_BYTES, free_bytes // (8 * thread_count()))
         self._kept: dict[int, Array] = {}
         self._lock = threading.RLock()
@@ -35,10 +35,11 @@ class Gpu(Device):
     @classmethod
     def open(cls) -> "Gpu":
         import cupy
+        from cupyx.scipy import fft  # type: ignore[import-not-found, unused-ignore]
 
         config.CUDA_LOW_OCCUPANCY_WARNINGS = False
         name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
-        return cls(cupy, name, cupy.cuda.Device().mem_info[0])
+        return cls(cupy, fft, name, cupy.cuda.Device().mem_info[0])
 
     def put(self, arrays: Any) -> Any:
         return for_each_array(self.xp.asarray, arrays)

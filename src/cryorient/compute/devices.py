@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+import scipy.fft
 
 from cryorient.arrays import Array
 from cryorient.compute.extras import require_extra
@@ -32,11 +33,13 @@ class Device:
 
     Attributes:
         xp: NumPy, or its like.
+        fft: `scipy.fft`, or its like.
         batch_factor: how many times the CPU's share of images a task should take.
         piece_bytes: of intermediate results that are made at a time.
     """
 
     xp: Any = np
+    fft: Any = scipy.fft
     name = "the CPU"
     batch_factor = 1
     piece_bytes = 1 << 20

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import device_of
 from cryorient.limits import MAX_MAGNITUDE
 
 
@@ -38,29 +39,38 @@ class Ctf:
 
         `extra_phase` (samples,) is added to χ.
         """
-        kx, ky = frequencies.astype(np.float32, copy=False)
-        k2 = kx * kx + ky * ky
-        wavelength = wavelength_angstrom(self.voltage_kv)
+        return self.evaluate_terms(phase_terms(frequencies, extra_phase))
+
+    def evaluate_terms(self, terms: Array) -> Array:
+        """`evaluate`, from the (6, samples) `phase_terms` and on their device."""
+        device, wavelength = device_of(terms), wavelength_angstrom(self.voltage_kv)
         mean = np.pi * wavelength * (self.defocus_u_angstrom + self.defocus_v_angstrom) / 2
         astigmatism = np.pi * wavelength * (self.defocus_u_angstrom - self.defocus_v_angstrom) / 2
         angle = 2 * np.radians(self.defocus_angle_degrees)
-        ones = np.ones_like(k2)
-        terms = [  # χ is a sum of (a number for each particle) × (a function of frequency)
-            (mean, k2),
-            (astigmatism * np.cos(angle), kx * kx - ky * ky),
-            (astigmatism * np.sin(angle), 2 * kx * ky),
-            (-np.pi / 2 * self.spherical_aberration_mm * 1e7 * wavelength**3, k2 * k2),
-            (np.radians(self.phase_shift_degrees) + np.arcsin(self.amplitude_contrast), ones),
-            (np.ones_like(mean), extra_phase * ones),
+        coefficients = [
+            mean,
+            astigmatism * np.cos(angle),
+            astigmatism * np.sin(angle),
+            -np.pi / 2 * self.spherical_aberration_mm * 1e7 * wavelength**3,
+            np.radians(self.phase_shift_degrees) + np.arcsin(self.amplitude_contrast),
+            np.ones_like(mean),
         ]
-        numbers, functions = (np.array(part, np.float32) for part in zip(*terms, strict=True))
-        values = numbers.T @ functions
-        np.sin(values, out=values)
+        values = device.put(np.array(coefficients, np.float32)).T @ terms
+        device.xp.sin(values, out=values)
         if self.b_factor_angstrom2.any():
-            values *= np.exp(np.outer(-self.b_factor_angstrom2.astype(np.float32) / 4, k2))
+            decay = device.put(-self.b_factor_angstrom2.astype(np.float32) / 4)
+            values *= device.xp.exp(decay[:, None] * terms[0])
         if (self.scale != 1).any():
-            values *= self.scale.astype(np.float32)[:, None]
+            values *= device.put(self.scale.astype(np.float32))[:, None]
         return values
+
+
+def phase_terms(frequencies: Array, extra_phase: Array | float = 0.0) -> Array:
+    """(6, samples) float32 functions of frequency, of which every χ is a weighted sum."""
+    kx, ky = frequencies.astype(np.float32, copy=False)
+    k2, ones = kx * kx + ky * ky, np.ones_like(kx)
+    terms = [k2, kx * kx - ky * ky, 2 * kx * ky, k2 * k2, ones, extra_phase * ones]
+    return np.array(terms, np.float32)
 
 
 def wavelength_angstrom(voltage_kv: Array | float) -> Array:

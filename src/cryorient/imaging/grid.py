@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import device_of
 from cryorient.errors import InputError
 from cryorient.limits import MAX_BOX, MIN_BOX
 
@@ -52,17 +53,18 @@ def soft_edge(distance: Array, start: float, width: float) -> Array:
 
 
 def resample(data: Array, source: Grid, target: Grid, dimensions: int = 2) -> Array:
-    """Band-limited interpolation of the last `dimensions` axes onto another grid.
+    """Band-limited interpolation of the last `dimensions` axes onto another grid, on any device.
 
     Values keep their scale. What the source does not cover is filled with its mean.
     """
     if source.matches(target):
         return data
-    matrix = _interpolation_matrix(source, target)
+    device = device_of(data)
+    matrix = device.keep(_interpolation_matrix(source, target))
     mean = data.mean(axis=tuple(range(-dimensions, 0)), keepdims=True)
     data = data - mean
     for _ in range(dimensions):
-        data = np.moveaxis(data @ matrix, -1, -dimensions)
+        data = device.xp.moveaxis(data @ matrix, -1, -dimensions)
     return data + mean
 
 

@@ -6,13 +6,15 @@ from scipy import fft
 from cryorient.arrays import Array
 from cryorient.compute.lanes import kernel
 from cryorient.imaging import Grid
-from cryorient.particles.particles import Batch, Particles
+from cryorient.imaging.ctf import phase_terms
+from cryorient.particles.batch import Batch
+from cryorient.particles.table import ParticleTable
 
 
 class PhaseFlipper:
     """Flips batches that were read on one grid. Flipped and premultiplied groups are left alone."""
 
-    def __init__(self, particles: Particles, grid: Grid) -> None:
+    def __init__(self, particles: ParticleTable, grid: Grid) -> None:
         groups, self._group_index = particles.optics_groups
         pixel = grid.pixel_size_angstrom
         axes = fft.rfftfreq(grid.box, pixel), fft.fftfreq(grid.box, pixel)
@@ -22,7 +24,7 @@ class PhaseFlipper:
             if not (group.phase_flipped or group.premultiplied):
                 frequencies = group.aberrations.magnification_matrix @ nominal
                 even_phase = group.aberrations.even_phase(frequencies)
-                self._optics[index] = frequencies.astype(np.float32), even_phase.astype(np.float32)
+                self._optics[index] = phase_terms(frequencies, even_phase)
 
     def __call__(self, batch: Batch) -> Array:
         """(n, box, box) flipped images."""
@@ -32,7 +34,8 @@ class PhaseFlipper:
         flat, groups = transforms.reshape(len(transforms), -1), self._group_index[batch.rows]
         for index in self._optics.keys() & set(groups.tolist()):
             chosen = np.flatnonzero((groups == index) & batch.usable)
-            _flip(flat.view(np.float32), chosen, batch.ctf[chosen].evaluate(*self._optics[index]))
+            ctf = batch.ctf[chosen].evaluate_terms(self._optics[index])
+            _flip(flat.view(np.float32), chosen, ctf)
         return fft.irfft2(transforms, batch.images.shape[1:], overwrite_x=True)
 
 

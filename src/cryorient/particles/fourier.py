@@ -4,44 +4,56 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft
 
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU, Device
-from cryorient.compute.lanes import WIDTH, kernel
+from cryorient.compute.devices import CPU, Device, device_of
+from cryorient.compute.lanes import WIDTH, gather, if_greater, kernel, load, spread, store, tasks
 from cryorient.compute.threads import pieces
 from cryorient.imaging import Grid
+from cryorient.imaging.ctf import phase_terms
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.particles.metadata import distinct_rows
 from cryorient.particles.optics import OpticsGroup
 from cryorient.particles.particles import Particles
+from cryorient.particles.passband import Passband
 
 PIXELS_IN_CACHE = 1 << 19
 
 
+# What an image's transform is multiplied by, so that it has had its CTF twice.
+_BY_CTF, _BY_MODULUS, _BY_ONE = range(3)
+
+
 @dataclass(frozen=True)
 class _Response:
-    """An optics group at the samples of a disc; each array ends in an axis of samples."""
+    """An optics group at the samples of a disc.
 
-    group: OpticsGroup
-    frequencies: Array  # magnified, in 1/Å
-    even_phase: Array
-    data_factor: Array
-    weight_factor: Array
+    Attributes:
+        multiplier: `_BY_CTF` for raw images, `_BY_MODULUS` for flipped ones, else `_BY_ONE`.
+        phase_terms: (6, samples) of the CTF.
+        factors: (tiles, 3, 16) a complex factor for the data, and a real one for c².
+    """
+
+    magnification: Array
+    multiplier: int
+    phase_terms: Array
+    factors: Array
 
 
 class FourierReader:
-    """Reads particles as spectra: float32 arrays of shape (n, tiles, 3, 16) on a `FourierDisc`.
+    """Reads particles as Fourier transforms: float32 (n, tiles, 3, 16) on a `FourierDisc`.
 
     For an image's transform F and its CTF c, the three planes are Re(c·F), Im(c·F) and c². Those
     are all that a least-squares map or a likelihood needs, and they mean the same whether the
-    stack was raw, phase-flipped or premultiplied. Aberrations and MTF are corrected, the mean is
-    removed, and unusable particles are all zeros. `read` is thread-safe.
+    stack was raw, phase-flipped or premultiplied. Aberrations, MTF and a filter's slope are
+    corrected, the mean is removed, and unusable particles are all zeros. `read` is thread-safe.
 
     Attributes:
         magnifications: (groups, 2, 2); `group_index` (n,) picks each particle's.
-        recorded: (groups, box // 2 + 1) the Fourier shells that hold data. Elsewhere c² is zero.
+        recorded: (groups, box // 2 + 1) the Fourier shells that hold data. Past a group's Nyquist,
+            and in a band that a filter has emptied, all three planes are zero. A map must be
+            cut there too: the voxels just outside get only slivers of weight, and so are noise.
         unusable: (n,) which of the particles read so far could not be used.
     """
 
@@ -52,88 +64,99 @@ class FourierReader:
         self.grid = grid or particles.grid
         self.disc = FourierDisc.of(self.grid.box, radius)
         self.unusable = np.zeros(len(particles), bool)
-        (grids, grid_index), (groups, group_index) = particles.grids, particles.optics_groups
-        first, self.group_index = distinct_rows([group_index, grid_index], len(particles))
+        (bands, band_index), (groups, group_index) = particles.passbands, particles.optics_groups
+        first, self.group_index = distinct_rows([group_index, band_index], len(particles))
         self._responses = [
-            self._response(groups[group_index[row]], grids[grid_index[row]]) for row in first
+            self._response(groups[group_index[row]], bands[band_index[row]]) for row in first
         ]
-        self.magnifications = np.array(
-            [response.group.aberrations.magnification_matrix for response in self._responses]
-        )
+        self.magnifications = np.array([response.magnification for response in self._responses])
         self.recorded = np.array(
-            [self.disc.shell_sums(r.weight_factor.reshape(-1, WIDTH)) > 0 for r in self._responses]
+            [self.disc.shell_sums(response.factors[:, WEIGHT]) > 0 for response in self._responses]
         )
+        # `gather` reads two complex numbers. Taking the second keeps it inside the last image.
+        before = np.maximum(self.disc.rfft_index, 1) - 1
+        self._before = before.astype(np.float32).reshape(-1, WIDTH)
         particles.read(np.arange(1), self.grid)  # settles what is cached, before threads share it
 
-    def empty(self, count: int) -> Array:
-        return np.empty((count, len(self.disc), 3, WIDTH), np.float32)
+    def empty(self, count: int, device: Device = CPU) -> Array:
+        return device.xp.empty((count, len(self.disc), 3, WIDTH), np.float32)
 
     def read(self, rows: Array, device: Device = CPU, out: Array | None = None) -> FourierBatch:
-        """These rows, on a device. `out`, from `empty`, receives the transforms."""
-        out = self.empty(len(rows)) if out is None else out
-        for piece in pieces(len(rows), PIXELS_IN_CACHE // self.grid.box**2):
+        """These rows. Their stored pixels go to the device, which does all the rest.
+
+        `out`, from `empty` for the same device, receives the transforms.
+        """
+        out = self.empty(len(rows), device) if out is None else out
+        for piece in pieces(len(rows), device.batch_factor * PIXELS_IN_CACHE // self.grid.box**2):
             self._read_piece(rows[piece], out[piece])
         groups = self.group_index[rows]
         facts = (rows, ~self.unusable[rows], groups, self.magnifications[groups])
-        return FourierBatch(device.put(out), self.grid, self.disc, *facts)
+        return FourierBatch(out, self.grid, self.disc, *facts)
 
     def report_unusable(self, fate: str) -> None:
         """List the unusable particles, and refuse a set that has nothing else."""
         self.particles.report_unusable(self.unusable, fate)
 
     def _read_piece(self, rows: Array, out: Array) -> None:
-        batch = self.particles.read(rows, self.grid)
-        transforms = fft.rfft2(batch.images).reshape(len(rows), -1)
+        device = device_of(out)
+        batch = self.particles.read(rows, self.grid, device)
+        transforms = device.xp.ascontiguousarray(device.fft.rfft2(batch.images))
+        parts = transforms.view(np.float32).reshape(len(rows), 1, -1, 2)
         self.unusable[rows] = ~batch.usable
-        out[~batch.usable] = 0
-        for index in np.unique(self.group_index[rows]):
+        if not batch.usable.all():
+            out[device.put(np.flatnonzero(~batch.usable))] = 0
+        for index in np.unique(self.group_index[rows[batch.usable]]):
             response = self._responses[index]
             chosen = np.flatnonzero((self.group_index[rows] == index) & batch.usable)
             if batch.ctf is None:
-                ctf = np.ones((len(chosen), len(response.even_phase)), np.float32)
+                ctf = device.xp.ones((len(chosen), self._before.size), np.float32)
             else:
-                ctf = batch.ctf[chosen].evaluate(response.frequencies, response.even_phase)
-            if response.group.premultiplied:
-                still_to_apply = np.ones_like(ctf)
-            else:
-                still_to_apply = np.abs(ctf) if response.group.phase_flipped else ctf
-            factors = (response.data_factor, response.weight_factor)
-            _fill(out, chosen, transforms, self.disc.rfft_index, still_to_apply, ctf, *factors)
+                ctf = batch.ctf[chosen].evaluate_terms(device.keep(response.phase_terms))
+            ctf = ctf.reshape(len(chosen), -1, WIDTH)
+            optics = (device.keep(self._before), device.keep(response.factors), response.multiplier)
+            device.run(_fill_planes, len(chosen), out, chosen, parts, ctf, *optics)
 
-    def _response(self, group: OpticsGroup, stored_on: Grid) -> _Response:
+    def _response(self, group: OpticsGroup, band: Passband) -> _Response:
         nominal = self.disc.flat.astype(float) / self.grid.side_angstrom
-        frequencies = group.aberrations.magnification_matrix @ nominal
-        radii = np.hypot(*nominal)
-        recorded = radii < 0.5 / stored_on.pixel_size_angstrom
-        weight = self.disc.counted.ravel() * (recorded | stored_on.matches(self.grid))
-        correction = np.exp(-1j * group.aberrations.odd_phase(frequencies))
-        correction *= np.interp(radii, *group.mtf_gain)
+        magnification = group.aberrations.magnification_matrix
+        frequencies, radii = magnification @ nominal, np.hypot(*nominal)
+        sampled = (radii < 0.5 / band.grid.pixel_size_angstrom) | band.grid.matches(self.grid)
+        gains = band.gains_at(radii)
+        weight = self.disc.counted.ravel() * (sampled & (gains > 0))
+        factor = weight * (radii > 0) * gains * np.interp(radii, *group.mtf_gain)
+        factor = (
+            factor * self.disc.centring * np.exp(-1j * group.aberrations.odd_phase(frequencies))
+        )
+        factors = np.reshape([factor.real, factor.imag, weight], (3, -1, WIDTH)).swapaxes(0, 1)
         return _Response(
-            group,
-            frequencies.astype(np.float32),
-            group.aberrations.even_phase(frequencies).astype(np.float32),
-            (weight * (radii > 0) * self.disc.centring * correction).astype(np.complex64),
-            weight.astype(np.float32),
+            magnification,
+            _BY_ONE if group.premultiplied else _BY_MODULUS if group.phase_flipped else _BY_CTF,
+            phase_terms(frequencies, group.aberrations.even_phase(frequencies)),
+            np.ascontiguousarray(factors, np.float32),
         )
 
 
 @kernel
-def _fill(
+def _fill_planes(
+    count: int,
     out: Array,
     chosen: Array,
     transforms: Array,
-    rfft_index: Array,
-    still_to_apply: Array,
     ctf: Array,
-    data_factor: Array,
-    weight_factor: Array,
+    before: Array,
+    factors: Array,
+    multiplier: int,
 ) -> None:
-    for n in range(len(chosen)):
-        image = chosen[n]
-        for tile in range(out.shape[1]):
-            for lane in range(WIDTH):
-                sample = np.uint64(tile * WIDTH + lane)
-                value = transforms[image, rfft_index[sample]] * data_factor[sample]
-                out[image, tile, REAL, lane] = value.real * still_to_apply[n, sample]
-                out[image, tile, IMAGINARY, lane] = value.imag * still_to_apply[n, sample]
-                out[image, tile, WEIGHT, lane] = ctf[n, sample] ** 2 * weight_factor[sample]
+    """Fill `out[chosen]` from (n, 1, frequencies, 2) transforms and (count, tiles, 16) CTFs."""
+    for task in tasks(count):
+        image = chosen[task]
+        for tile in range(len(before)):
+            cell = (spread(image), spread(0), load(before, (tile,)))
+            _, _, real, imaginary = gather(transforms, cell, 0)
+            c = load(ctf, (task, tile))
+            store(out, (image, tile, WEIGHT), c * c * load(factors, (tile, WEIGHT)))
+            if multiplier != _BY_CTF:
+                c = if_greater(c, 0, c, -c) if multiplier == _BY_MODULUS else spread(1)
+            a, b = c * load(factors, (tile, REAL)), c * load(factors, (tile, IMAGINARY))
+            store(out, (image, tile, REAL), real * a - imaginary * b)
+            store(out, (image, tile, IMAGINARY), real * b + imaginary * a)

@@ -3,45 +3,33 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.devices import CPU, Device
 from cryorient.compute.threads import pieces
 from cryorient.errors import InputError
-from cryorient.geometry import Poses
-from cryorient.imaging import Ctf, Grid, resample
-from cryorient.io.mrc import read_images
+from cryorient.imaging import Grid, resample
+from cryorient.particles.batch import Batch
+from cryorient.particles.cleaning import Repair
 from cryorient.particles.contrast import estimate_contrast_sign
 from cryorient.particles.duplicates import find_molecules, image_keys
 from cryorient.particles.halves import split_halves
+from cryorient.particles.passband import Passband
+from cryorient.particles.survey import Survey, read_stored, survey_images
 from cryorient.particles.table import ParticleTable
 
 log = logging.getLogger(__name__)
 
-PIXELS_FOR_CONTRAST = 8_000_000
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Some particles, ready to use.
-
-    Attributes:
-        rows: (n,) their rows in the table.
-        images: (n, box, box) float32 on one grid, with protein bright.
-        usable: (n,) False where the image is NaN, infinite or constant, or the CTF is NaN. Such an
-            image is all zeros.
-        ctf: None if the table has no defocus.
-        poses: None if the table has none, or they were not asked for.
-    """
-
-    rows: Array
-    images: Array
-    usable: Array
-    ctf: Ctf | None
-    poses: Poses | None = None
+REPAIRS = {
+    Repair.RESCALED: "far louder or quieter than the rest, brought to their scale",
+    Repair.HOT_PIXELS: "with hot or cold pixels, replaced by the background",
+    Repair.RAMP: "with a ramp, subtracted",
+    Repair.OFFSET: "with an offset inside a mask, subtracted",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,15 +38,21 @@ class Particles(ParticleTable):
 
     Attributes:
         stated_sign: +1 for bright particles or -1 for dark ones; None to estimate it.
+        inherited_survey: of the data set that these particles are a part of.
     """
 
     stated_sign: int | None = None
+    inherited_survey: Survey | None = None
 
     def __getitem__(self, rows: Array | slice | list[int]) -> Self:
-        """A subset, by slice, row numbers or mask."""
-        # A few images may not show the sign that the whole set shows.
-        sign = None if self.stacks.faults or self.sign_is_unclear else self.contrast_sign
-        return replace(super().__getitem__(rows), stated_sign=self.stated_sign or sign)
+        """A subset, by slice, row numbers or mask. Its images are read as the whole set's are."""
+        subset = super().__getitem__(rows)
+        if self.stacks.faults:
+            return subset
+        sign = None if self.sign_is_unclear else self.contrast_sign
+        return replace(subset, stated_sign=sign, inherited_survey=self.survey)
+
+    # Molecules
 
     @cached_property
     def molecules(self) -> Array:
@@ -77,10 +71,37 @@ class Particles(ParticleTable):
         """
         return split_halves(self.metadata, image_keys(self), self.molecules, seed)
 
+    # What the images are like
+
+    @cached_property
+    def survey(self) -> Survey:
+        """Scale, masks and filters, from a sample of the images."""
+        return self.inherited_survey or survey_images(self)
+
+    @cached_property
+    def passbands(self) -> tuple[list[Passband], Array]:
+        """The distinct passbands of the stored images, and (n,) each particle's index."""
+        return self.survey.passbands_of(self)
+
     @property
     def recorded_resolution_angstrom(self) -> float:
-        """The finest detail that any image holds."""
-        return 2 * self.grid.pixel_size_angstrom
+        """The finest detail that any image holds: Nyquist, or the edge of a low-pass filter."""
+        return min(
+            band.low_pass_angstrom or 2 * band.grid.pixel_size_angstrom
+            for band in self.passbands[0]
+        )
+
+    @property
+    def unmasked_radius_angstrom(self) -> float:
+        """Within which no mask has touched the images. It is infinite if none has."""
+        masks = {grid: self.survey.cleaner(grid).mask for grid in self.grids[0]}
+        radii = [mask.radius_pixels * on.pixel_size_angstrom for on, mask in masks.items() if mask]
+        return min(radii, default=np.inf)
+
+    @cached_property
+    def repairs(self) -> Array:
+        """(n,) the `Repair` flags of the images that this process has read so far."""
+        return np.zeros(len(self), np.uint8)
 
     @property
     def sign_is_unclear(self) -> bool:
@@ -98,10 +119,10 @@ class Particles(ParticleTable):
     @cached_property
     def estimated_sign(self) -> int | None:
         """+1 if a sample of the stored images shows bright particles, -1 if dark, else None."""
-        grid = self.grid.with_box(min(self.grid.box, 64))
-        rows = self.sample_rows(max(PIXELS_FOR_CONTRAST // self.grid.box**2, 100))
-        parts = [self._read_stored(rows[piece], grid) for piece in pieces(len(rows), 32)]
-        return estimate_contrast_sign(np.concatenate([images[usable] for images, usable in parts]))
+        if self.inherited_survey:  # a few images must not overrule the whole set
+            return self.stated_sign
+        first_shell = max(band.first_shell for band in self.passbands[0])
+        return estimate_contrast_sign(self, partial(self._batch, sign=1), first_shell)
 
     @cached_property
     def contrast_sign(self) -> int:
@@ -114,17 +135,14 @@ class Particles(ParticleTable):
             )
         return self.stated_sign or self.estimated_sign or 1
 
-    def read(self, rows: Array, grid: Grid | None = None) -> Batch:
-        """The images and CTFs of these rows, on `grid` or else on `self.grid`."""
-        rows = np.asarray(rows)
-        images, usable = self._read_stored(rows, grid or self.grid)
-        if self.contrast_sign < 0:
-            np.negative(images, out=images)
-        ctf = None if self.ctf is None else self.ctf[rows]
-        if ctf is not None:
-            usable &= ctf.is_usable()
-            images[~usable] = 0
-        return Batch(rows, images, usable, ctf)
+    # Reading
+
+    def read(self, rows: Array, grid: Grid | None = None, device: Device = CPU) -> Batch:
+        """The images and CTFs of these rows, on `grid` or else on `self.grid`.
+
+        The stored pixels go to `device`, and are repaired and resampled there.
+        """
+        return self._batch(np.asarray(rows), grid or self.grid, self.contrast_sign, device)
 
     def batches(self, size: int = 256, grid: Grid | None = None) -> Iterator[Batch]:
         """Stream the particles in table order, with their poses if they have any."""
@@ -133,7 +151,10 @@ class Particles(ParticleTable):
             yield replace(batch, poses=self.poses[piece] if self.has_poses else None)
 
     def report_unusable(self, unusable: Array, fate: str) -> None:
-        """List the particles that a mask (n,) marks, and refuse a set that has nothing else."""
+        """List the particles that a mask (n,) marks, and refuse a set that has nothing else.
+
+        Also says what was repaired.
+        """
         rows = np.flatnonzero(unusable)
         cause = "a NaN, infinite or constant image, or a NaN or absurd CTF"
         if len(rows) == len(self):
@@ -141,22 +162,39 @@ class Particles(ParticleTable):
         if len(rows):
             listed = self.names.some(rows, most=20)
             log.warning("%s: %d with %s %s: %s", self.path, len(rows), cause, fate, listed)
+        for line in self.describe_repairs():
+            log.warning("%s: %s", self.path, line)
 
-    def _read_stored(self, rows: Array, grid: Grid) -> tuple[Array, Array]:
+    def describe_repairs(self) -> Iterator[str]:
+        """A line for each filter, and for each kind of repair to the images read so far."""
+        for band in self.passbands[0]:
+            edges = {"low": band.low_pass_angstrom, "high": band.high_pass_angstrom}
+            for kind, edge in edges.items():
+                if edge:
+                    yield f"images are {kind}-passed at {edge:.3g} Å; the empty band is left out"
+        for repair, done in REPAIRS.items():
+            if len(rows := np.flatnonzero(self.repairs & repair)):
+                yield f"{len(rows):,} {done}: {self.names.some(rows, 20 if len(rows) <= 20 else 3)}"
+
+    def _batch(self, rows: Array, grid: Grid, sign: int, device: Device = CPU) -> Batch:
+        images, usable = self._read_clean(rows, grid, device)
+        if sign < 0:
+            images *= -1
+        ctf = None if self.ctf is None else self.ctf[rows]
+        if ctf is not None and not (is_sane := ctf.is_usable()).all():
+            usable &= is_sane
+            images[device.put(np.flatnonzero(~usable))] = 0
+        return Batch(rows, images, usable, ctf)
+
+    def _read_clean(self, rows: Array, grid: Grid, device: Device) -> tuple[Array, Array]:
         grids, grid_index = self.grids
-        source = self.names.stack_index[rows] * len(grids) + grid_index[rows]
-        images, usable = (
-            np.empty((len(rows), grid.box, grid.box), np.float32),
-            np.empty(len(rows), bool),
-        )
-        for key in np.unique(source):
-            chosen = source == key
-            stack, own_grid = divmod(key, len(grids))
-            stored = read_images(self.stacks.headers[stack], self.names.number[rows[chosen]] - 1)
-            low, high = stored.min(axis=(1, 2)), stored.max(axis=(1, 2))
-            usable[chosen] = (low < high) & (low > -1e15) & (high < 1e15)
-            stored[~usable[chosen]] = 0
-            if chosen.all():
-                return np.ascontiguousarray(resample(stored, grids[own_grid], grid)), usable
-            images[chosen] = resample(stored, grids[own_grid], grid)
+        if len(present := np.unique(grid_index[rows])) == 1:
+            stored, stored_on = device.put(read_stored(self, rows)), grids[present[0]]
+            usable, self.repairs[rows] = self.survey.cleaner(stored_on)(stored)
+            return device.xp.ascontiguousarray(resample(stored, stored_on, grid)), usable
+        images = device.xp.empty((len(rows), grid.box, grid.box), np.float32)
+        usable = np.empty(len(rows), bool)
+        for index in present:
+            some = np.flatnonzero(grid_index[rows] == index)
+            images[device.put(some)], usable[some] = self._read_clean(rows[some], grid, device)
         return images, usable

@@ -10,8 +10,9 @@ import numpy as np
 from cryorient.arrays import Array, PathArg
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
-from cryorient.imaging import Grid, distance_from_centre, resample
+from cryorient.imaging import Grid, resample
 from cryorient.particles.flipping import PhaseFlipper
+from cryorient.particles.masking import background_of
 from cryorient.particles.particles import Particles
 from cryorient.particles.reading import as_particles
 
@@ -30,7 +31,7 @@ class Preprocessing:
         crop: the share of the box's side that is cut away.
         phase_flip: multiply the transform by the sign of the CTF, unless that has been done.
         normalise: give the background, outside the circle that the uncropped box holds, a mean of
-            0 and a standard deviation of 1.
+            0 and a standard deviation of 1. In masked images it is the ring inside the mask's edge.
     """
 
     pixel_size_angstrom: float | None = None
@@ -99,10 +100,9 @@ class ParticleImages:
         if pixel > source.pixel_size_angstrom and not _same_pixel(source, self.grid):
             self._working = Grid(int(source.side_angstrom / pixel + 0.01), pixel)
         self._flip = PhaseFlipper(self.particles, self._working) if steps.phase_flip else None
-        radii = distance_from_centre(self._working.box, 2)
-        self._background = (
-            np.flatnonzero(radii > self._working.box / 2) if steps.normalise else None
-        )
+        radius = self.particles.unmasked_radius_angstrom / self._working.pixel_size_angstrom
+        self._is_masked = radius < math.inf
+        self._background = np.flatnonzero(background_of(self._working.box, radius))
         self.read_images(np.arange(1))  # settles what threads and workers share
 
     def __len__(self) -> int:
@@ -137,8 +137,10 @@ class ParticleImages:
         def fill(piece: slice) -> None:
             batch = self.particles.read(rows[piece], self._working)
             whole = self._flip(batch) if self._flip else batch.images
-            if self._background is not None:
-                mean, sd = background_statistics(whole, self._background)[:, :, None, None]
+            if self.steps.normalise:
+                # Flipping carries noise out past a mask's edge, so that is measured before it.
+                measured = batch.images if self._is_masked else whole
+                mean, sd = background_statistics(measured, self._background)[:, :, None, None]
                 whole -= mean
                 whole /= sd
             images[piece, 0], usable[piece] = self._on_final_grid(whole), batch.usable
