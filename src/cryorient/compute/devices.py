@@ -138,7 +138,7 @@ def _trusted_gpu(job: str, trial: Callable[[Device], Array], needed_bytes: float
     if (gpu, job) not in _has_agreed:
         found, expected = trial(gpu), trial(CPU)
         difference, size = (np.linalg.norm(own.ravel()) for own in (found - expected, expected))
-        if not size > 0:  # no verdict is kept, so the next job has a trial of its own
+        if size == 0:  # no verdict is kept, so the next job has a trial of its own
             raise ArithmeticError(f"the first images are blank, so {gpu.name} cannot be checked")
         _has_agreed[gpu, job] = bool(difference <= AGREEMENT * size)
         if _has_agreed[gpu, job]:
