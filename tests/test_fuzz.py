@@ -75,7 +75,7 @@ def use(path):
     return cryorient.reconstruct(particles, threads=1).map
 
 
-@pytest.mark.parametrize("kind", ["3.1", "3.0", "cs", "stack", "map"])
+@pytest.mark.parametrize("kind", ["3.1", "3.0", "ours", "our cs", "csg", "cs", "stack", "map"])
 def test_damage_gives_a_result_or_a_refusal(kind, project):
     project.rows = project.rows[:3]
     project.optics = project.optics.assign(
@@ -86,6 +86,13 @@ def test_damage_gives_a_result_or_a_refusal(kind, project):
     read, reach, pack = use, 4000, bytes
     if kind == "cs":
         victim = source = write_cs(project.folder / "particles.cs", project.cryosparc_fields())
+    elif kind in ("ours", "our cs", "csg"):
+        given = cryorient.read_particles(
+            write_cs(project.folder / "in.cs", project.cryosparc_fields())
+        )
+        source = project.folder / ("ours.star" if kind == "ours" else "ours.cs")
+        given.with_symmetry(cryorient.point_group("C1")).save(source)
+        victim = source = source.with_suffix(".csg") if kind == "csg" else source
     elif kind == "stack":
         victim, reach = project.folder / "stack.mrcs", 100
     elif kind == "map":

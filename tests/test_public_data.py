@@ -3,9 +3,11 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from conftest import skip_unless
 from projects import correlation
 
 import cryorient
@@ -54,6 +56,8 @@ def test_experimental_poses_by_the_referees_score(shared, relion, tmp_path, cli)
         ("dna_tet_cryosparc_P12_J24.cs", 2019, 2.95, 1, True),
         ("empiar_10076_7.cs", 7, 1.31, 1, False),
         ("empiar_10076_7.star", 7, 1.31, 1, False),
+        ("cryosparc2_t20s_J209_000_particles.cs", 11764, 1.0273, 1, True),
+        ("manifoldem_ryr1_spreadsheet.star", 14491, 12.55, 1, True),
         ("relion31.6opticsgroups.star", 139, 1.24, 6, True),
         ("relion5.star", 17, 0.89, 1, True),
         ("sample_particles_relion30.star", 17, 1.338, 2, True),
@@ -69,6 +73,41 @@ def test_real_tables_load(name, count, pixel_size, groups, has_poses, shared, cl
     assert found["pixel_size_angstrom"] == pytest.approx(pixel_size, abs=1e-3)
     assert found["problems"] == []
     assert bool(found["bad_stacks"]) != name.startswith("empiar")
+
+
+def test_a_table_states_its_box_when_its_stacks_are_elsewhere(shared):
+    assert (
+        cryorient.inspect(shared / "data/metadata/cryosparc2_t20s_J209_000_particles.cs").box == 256
+    )
+
+
+def test_a_real_compressed_table(shared):
+    skip_unless(find_spec("cryosparc"), "needs cryosparc-tools")
+    particles = cryorient.read_particles(shared / "data/metadata/compressed_200.cs")
+    assert len(particles.poses) == 200
+    assert particles.ctf.is_usable().all()
+
+
+def test_origins_in_pixels_are_poses_once_there_is_a_pixel_size(shared):
+    path = shared / "data/metadata/relion1x_spider_stack.star"
+    assert "has no pixel size" in cryorient.read_particles(path).why_no_poses
+    for pixel_size in (None, 2.0):
+        found = cryorient.inspect(cryorient.read_particles(path, pixel_size_angstrom=pixel_size))
+        assert found.has_poses == (found.commands["score"] is None) == bool(pixel_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("warp_subtomo_windows_paths.star", ["tomography"]),
+        ("cistem_template_matches.star", ["cisTEM", "export"]),
+        ("xmipp_particles.xmd", ["Xmipp", "export particles"]),
+        ("cryosparc2_t20s_J209_particles.csg", ["needs", "cryosparc_P9_J209_005_particles.cs"]),
+    ],
+)
+def test_real_files_that_cannot_be_used_say_what_to_do(name, words, shared, cli):
+    line = cli.refuses("inspect", shared / "data/metadata" / name)
+    assert all(word in line.partition(name)[2] for word in words)
 
 
 def test_the_cs_and_the_star_of_one_set_agree(shared):

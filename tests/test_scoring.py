@@ -152,7 +152,7 @@ def test_each_image_is_read_once(entry, monkeypatch):
     monkeypatch.setattr(
         cryorient.Particles,
         "read",
-        lambda self, rows, grid: rows_read.extend(rows) or read(self, rows, grid),
+        lambda self, rows, *more: rows_read.extend(rows) or read(self, rows, *more),
     )
     cryorient.evaluate(entry, *entry.halves)
     assert np.bincount(rows_read)[1:].tolist() == [2] * 399  # once in each half

@@ -86,9 +86,51 @@ def test_root_finds_stacks_and_a_failure_lists_the_places_tried(
     assert_same_map(cryorient.read_map(star.with_name("map.mrc")).density, clean_map)
 
 
+@pytest.mark.parametrize("name", ["stack.mrcs", "./stack.mrcs", "Particles/stack.mrcs"])
+def test_a_late_stack_is_not_replaced_by_its_namesake(name, project, clean_map, cli, monkeypatch):
+    project.store_images(name, images=project.images[::-1])  # another data set's
+    star = project.write(name="late/particles.star")
+    (star.parent / name).parent.mkdir(exist_ok=True)
+    monkeypatch.chdir(project.folder)
+    line = cli.refuses("reconstruct", star, "-o", "map.mrc")
+    assert f"{star.parent / name}: no such file" in line
+    assert f"{project.folder / name} may be" in line
+    assert f"--root {project.folder}" in line
+    assert star.parent / name in cryorient.read_particles(star).files  # what `--watch` waits for
+    write_stack(star.parent / name, project.images)
+    assert_same_map(map_of(star), clean_map)
+
+
+def test_a_half_copied_data_set_is_not_read_from_above(project):
+    for i in range(2):
+        project.store_images(f"{i}.mrcs", slice(60 * i, 60 * i + 60))
+    star = project.write(name="late/particles.star")
+    write_stack(star.with_name("0.mrcs"), project.images[:60])
+    with pytest.raises(InputError, match=r"late/1.mrcs: no such file"):
+        map_of(star)
+
+
+@pytest.mark.parametrize(
+    ("folder", "marker"),
+    [("Select/job003", None), ("J12", None), ("tables", "default_pipeline.star")],
+)
+def test_a_bare_name_starts_at_the_top_of_a_project(folder, marker, project, clean_map):
+    if marker:
+        project.write("", marker)
+    assert_same_map(map_of(project.write(name=f"{folder}/particles.star")), clean_map)
+
+
+def test_the_search_ends_at_the_top_of_a_project(project):
+    project.store_images("Extract/job002/stack.mrcs")
+    with pytest.raises(InputError, match="may be another data set's"):
+        map_of(project.write(name="inner/Select/job003/particles.star"))
+
+
 def test_stacks_beside_the_table_serve_only_if_their_names_differ(project, clean_map):
     project.rows["rlnImageName"] = project.rows.rlnImageName.str.replace("@", "@/gone/a/")
     assert_same_map(map_of(project.write()), clean_map)
+    cryorient.select(project.write(), project.folder / "out/copy.star")
+    assert_same_map(map_of(project.folder / "out/copy.star"), clean_map)
     project.rows.loc[0, "rlnImageName"] = "1@/gone/b/stack.mrcs"
     with pytest.raises(InputError, match="no such file"):
         map_of(project.write())

@@ -1,9 +1,12 @@
 """cryoSPARC's files: `.cs` tables, as arrays by field name, and the `.csg` that groups them."""
 
+import subprocess
+import sys
 import tokenize
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -15,6 +18,9 @@ from cryorient.limits import MAX_PARTICLES
 Fields = Mapping[str, Array]
 
 _COMPRESSED_MAGIC = b"\x95CSDAT"
+_DECOMPRESS = (
+    "import sys; from cryosparc.dataset import Dataset; Dataset.load(sys.argv[1]).save(sys.argv[2])"
+)
 _GROUP_LAYOUT_VERSION = "v2.15.0"  # of the cryoSPARC whose `.csg` ours is modelled on
 
 
@@ -39,12 +45,15 @@ def _load_plain(path: Path) -> Array:
 
 
 def _load_compressed(path: Path) -> Array:
-    from cryosparc import dataset, errors  # type: ignore[import-not-found, unused-ignore]
-
-    try:
-        return dataset.Dataset.load(path).to_records(fixed=True)
-    except errors.DatasetLoadError as error:
-        raise InputError(f"{path}: is a damaged compressed table: {error.__cause__}") from error
+    """By cryosparc-tools, in a process of its own: a file that is cut short crashes its reader."""
+    with TemporaryDirectory() as folder:
+        plain = Path(folder) / "plain.cs"
+        command = [sys.executable, "-P", "-c", _DECOMPRESS, str(path), str(plain)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            *_, cause = ["cryosparc-tools crashed on it", *done.stderr.splitlines()]
+            raise InputError(f"{path}: is compressed, and damaged or unreadable: {cause}")
+        return np.array(_load_plain(plain))
 
 
 def write_cs(path: Path, fields: Fields) -> None:

@@ -59,6 +59,8 @@ def read_cryosparc(path: Path, passthrough: Path | None) -> Metadata:
             f"{path}: names no images (blob/path and blob/idx); "
             "give the job's passthrough file with --passthrough"
         )
+    if (fields["blob/path"] == b"").any():
+        raise InputError(f"{path}: is damaged or cut short: a particle has an empty blob/path")
     if any(name.startswith("filament/") for name in fields):
         raise InputError(f"{path}: is a helical file; only single-particle data can be used")
     try:
@@ -100,6 +102,8 @@ def _image_columns(fields: Fields) -> dict[str, object]:
         height, width = _numbers(fields, "location/micrograph_shape", 2).T
         columns["rlnCoordinateX"] = np.rint(width * _numbers(fields, "location/center_x_frac"))
         columns["rlnCoordinateY"] = np.rint(height * _numbers(fields, "location/center_y_frac"))
+    if _is_set(fields, "location/micrograph_psize_A"):
+        columns["rlnMicrographPixelSize"] = _numbers(fields, "location/micrograph_psize_A")
     return columns
 
 

@@ -24,6 +24,7 @@ _PER_GROUP = (
     *labels.MICROSCOPE,
     labels.PIXEL_SIZE,
     "rlnImageSize",
+    "rlnMicrographPixelSize",
     *labels.MAGNIFICATION_MATRIX,
     "rlnBeamTiltX",
     "rlnBeamTiltY",

@@ -42,7 +42,7 @@ def recorded_roots(metadata: Metadata, stacks: list[str]) -> list[Path]:
         if pair and _start_of(pair[0]) != _start_of(pair[1]):
             raise InputError(
                 f"{metadata.path}: has been moved, and {pair[0]} differs from {pair[1]}, which it "
-                f"was written for; pass --root {absolute} or --root {relative}"
+                f"was written for; pass --root {absolute}, or --root {relative}"
             )
     return list(dict.fromkeys(filter(None, (relative, absolute))))
 

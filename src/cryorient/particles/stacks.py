@@ -75,7 +75,7 @@ def _hint(path: Path, name: str, doubtful: list[Path]) -> str:
     place = None if is_file(path) else next((p for p in doubtful if is_file(p / name)), None)
     if place is None:
         return ""
-    return f" ({place / name} may be another data set's; if it is this one's, pass --root {place})"
+    return f"; {place / name} may be another data set's, but if not, pass --root {place}"
 
 
 def _checked_header(path: Path, highest_number: int, must_hold_one: bool) -> Header:

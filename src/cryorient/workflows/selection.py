@@ -20,6 +20,7 @@ def select(
     classes: str | int | Iterable[int] | None = None,
     minimum: Mapping[str, float] | None = None,
     maximum: Mapping[str, float] | None = None,
+    duplicates: bool = True,
     overwrite: bool = False,
 ) -> Particles:
     """The particles that meet every condition, in their order. No image is read.
@@ -27,6 +28,7 @@ def select(
     Args:
         classes: values of `rlnClassNumber`, as numbers or as text such as "1,4-7".
         minimum, maximum: a bound for each named column. It is itself allowed, and NaN never is.
+        duplicates: if False, of the remaining rows that show one molecule only the first is kept.
     """
     particles = as_particles(particles)
     metadata = particles.metadata
@@ -38,6 +40,8 @@ def select(
         for label, bound in (maximum or {}).items():
             kept &= _column(metadata, label) <= bound
         chosen = particles.subset(kept)
+        if not duplicates:
+            chosen = chosen.subset(~chosen.duplicates)
         if output:
             chosen.write_files(drafts, output)
     return chosen

@@ -32,6 +32,9 @@ def select(
     maximum: Annotated[
         Bounds, Option("--max", metavar="COLUMN VALUE", help="Keep this or less. Repeatable.")
     ] = None,
+    no_duplicates: Annotated[
+        bool, Option("--no-duplicates", help="Keep one row of each molecule, the first.")
+    ] = False,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -42,6 +45,7 @@ def select(
         classes=classes,
         minimum=_tightest(minimum, max),
         maximum=_tightest(maximum, min),
+        duplicates=not no_duplicates,
         overwrite=overwrite,
     )
     counts = {"particles": len(particles), "particles_kept": len(chosen)}  # type: ignore[arg-type]
