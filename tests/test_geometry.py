@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import astropy_healpix
 import numpy as np
 import pytest
@@ -7,11 +9,13 @@ from scipy.spatial.transform import Rotation
 
 from cryorient import InputError, Poses, point_group, so3_grid
 from cryorient.geometry import (
+    PointGroup,
     asymmetric_unit,
     euler_from_rotations,
     healpix_views,
     rotations_from_euler,
 )
+from cryorient.geometry.asymmetric_units import into_relion_unit
 
 ORDERS = {"C1": 1, "c2": 2, "C12": 12, "D2": 4, "d7": 14, "D3Y": 6, "T": 12, "O": 24, "I": 60}
 ORDERS |= dict.fromkeys(["I1", "i2", "I3", "I4"], 60)
@@ -98,3 +102,21 @@ def test_so3_grid_has_the_published_sizes_and_a_limit():
 def test_poses_state_the_expected_and_received_shape():
     with pytest.raises(ValueError, match=r"\(2, 2\), not \(2, 3\)"):
         Poses(np.zeros((2, 3, 3)), np.zeros((2, 3)))
+
+
+@given(
+    st.sampled_from(["C1", "C5", "D1", "D4", "D5Y", "T", "O", "I", "I4"]), st.integers(0, 2**32 - 1)
+)
+def test_all_symmetry_mates_have_one_place_in_relions_unit(name, seed):
+    group = point_group(name)
+    mates = group.operators @ Rotation.random(rng=seed).as_matrix()
+    placed = into_relion_unit(mates, group)
+    assert np.abs(placed - placed[0]).max() < 1e-9
+    assert np.abs(mates - placed[0]).max(axis=(1, 2)).min() < 1e-9
+
+
+def test_a_subgroup_on_other_axes_is_neither_moved_nor_recorded(entry):
+    particles, about_x = entry.halves[0][:9], PointGroup("C2", point_group("D1").operators)
+    posed = particles.with_poses(replace(particles.poses, symmetry=about_x)).poses
+    assert posed.symmetry is None
+    np.testing.assert_allclose(posed.rotations, particles.poses.rotations, atol=1e-9)

@@ -1,5 +1,7 @@
 """Conventions, against RELION's own output."""
 
+from dataclasses import replace
+
 import mrcfile
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import starfile
 from projects import ABERRATIONS, Project, assert_same_map, correlation, map_of, write_cs
 
 import cryorient
+from cryorient.geometry import rotations_from_euler
 from cryorient.imaging.disc import FourierDisc
 from cryorient.maps.projection import padded_transform, slices
 
@@ -179,3 +182,39 @@ def test_relion_accepts_predictions(dialect, project, estimator, relion_map):
     cryorient.predict(estimator, source, output)
     theirs = relion_map(output, *["--ctf"] * (dialect != "bare stack"), folder=project.folder)
     assert correlation(map_of(output), theirs) > 0.98
+
+
+def local_search(relion, folder, star, reference, group, *options):
+    """The particles and the sampled views after one round of `relion_refine`'s local search."""
+    usual = "--iter 1 --sigma_ang 3 --healpix_order 3 --pad 1 --random_seed 1 --dont_check_norm"
+    files = ["--i", star, "--ref", reference, "--o", "./run", "--sym", group]
+    relion(folder, "refine", *files, *usual.split(), "--particle_diameter", 180, *options)
+    sampled = starfile.read(folder / "run_it001_sampling.star")["sampling_directions"]
+    return folder / "run_it001_data.star", rotations_from_euler(sampled.assign(psi=0))[:, :, 2]
+
+
+@pytest.mark.parametrize("name", ["C2", "C7", "D1", "D2", "D3", "T", "O", "I", "I1", "I3", "I4"])
+def test_poses_are_written_among_relions_directions(name, project, entry, relion):
+    particles, group = cryorient.read_particles(project.write()), cryorient.point_group(name)
+    particles[:2].save(project.folder / "two.star")
+    quick = ["--oversampling", 0, "--offset_range", 0]
+    _, sampled = local_search(
+        relion, project.folder, "two.star", entry.folder / "truth.mrc", name, *quick
+    )
+    given = replace(particles.poses, symmetry=group)
+    written = particles.with_poses(given).poses.rotations
+    assert group.rotation_distance_degrees(written, given.rotations).max() < 1e-4
+    cosines = (written[:, :, 2] @ sampled.T).max(axis=1)
+    assert cosines.min() > np.cos(np.radians(11))  # the grid's step is 7.5°, and wider at seams
+    assert np.median(cosines) > np.cos(np.radians(4))
+
+
+@pytest.mark.parametrize("group", ["D3", "O"])
+def test_relions_local_search_keeps_our_poses(group, relion, tmp_path):
+    sizes = {"particles_per_half": 150, "box": 40, "pixel_size_angstrom": 5.0}
+    known, new = cryorient.simulate(None, tmp_path, symmetry=group, snr=1, **sizes).halves
+    ours = cryorient.predict(cryorient.train(known), new, tmp_path / "poses.star")
+    cryorient.reconstruct(known, tmp_path / "map.mrc")
+    options = ["--ctf", "--ctf_corrected_ref", "--ini_high", 12, "--offset_range", 1]
+    theirs, _ = local_search(relion, tmp_path, "poses.star", "map.mrc", group, *options)
+    assert (cryorient.score(theirs, ours).angle_degrees > 20).mean() < 0.02

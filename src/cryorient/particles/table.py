@@ -20,6 +20,7 @@ from cryorient.geometry import (
     point_group,
     rotations_from_euler,
 )
+from cryorient.geometry.asymmetric_units import into_relion_unit
 from cryorient.imaging import Ctf, Grid
 from cryorient.io.outputs import staged
 from cryorient.io.star import with_columns
@@ -211,10 +212,17 @@ class ParticleTable:
         return float(values[values > 0].min()) if values is not None and values.any() else None
 
     def with_poses(self, poses: Poses) -> Self:
-        """The same particles with other poses. Whatever described the old poses goes."""
+        """The same particles with other poses. Whatever described the old poses goes.
+
+        If the poses have a `symmetry`, the table records it, and each rotation becomes its symmetry
+        mate in RELION's asymmetric unit. With None, the rotations are taken as they are.
+        """
         if len(poses) != len(self):
             raise InputError(f"{self.path}: has {len(self):,} particles, not {len(poses):,}")
-        columns = dict(zip(labels.ANGLES, euler_from_rotations(poses.rotations).T, strict=True))
+        rotations = poses.rotations
+        if poses.symmetry is not None:
+            rotations = into_relion_unit(rotations, poses.symmetry)
+        columns = dict(zip(labels.ANGLES, euler_from_rotations(rotations).T, strict=True))
         columns |= zip(labels.ORIGINS, poses.origins_angstrom.T, strict=True)
         if labels.ORIGINS_IN_PIXELS[0] in self.metadata:
             pixels = poses.origins_angstrom.T / self.pixel_sizes_angstrom
