@@ -115,6 +115,14 @@ def test_all_symmetry_mates_have_one_place_in_relions_unit(name, seed):
     assert np.abs(mates - placed[0]).max(axis=(1, 2)).min() < 1e-9
 
 
+def test_mates_can_be_kept_with_the_group_recorded(entry):
+    particles = entry.halves[0][:9]
+    given = replace(particles.poses, symmetry=point_group("O"))
+    kept = particles.with_poses(given, keep_mates=True).poses
+    assert kept.symmetry.name == "O"
+    np.testing.assert_allclose(kept.rotations, given.rotations, atol=1e-9)
+
+
 def test_a_subgroup_on_other_axes_is_neither_moved_nor_recorded(entry):
     particles, about_x = entry.halves[0][:9], PointGroup("C2", point_group("D1").operators)
     posed = particles.with_poses(replace(particles.poses, symmetry=about_x)).poses

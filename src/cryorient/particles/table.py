@@ -211,16 +211,17 @@ class ParticleTable:
         values = self.weights(labels.ALIGNED_RESOLUTION)
         return float(values[values > 0].min()) if values is not None and values.any() else None
 
-    def with_poses(self, poses: Poses) -> Self:
+    def with_poses(self, poses: Poses, *, keep_mates: bool = False) -> Self:
         """The same particles with other poses. Whatever described the old poses goes.
 
         If the poses have a `symmetry`, the table records it, and each rotation becomes its symmetry
-        mate in RELION's asymmetric unit. With None, the rotations are taken as they are.
+        mate in RELION's asymmetric unit. With None, or with `keep_mates`, the rotations are taken
+        as they are.
         """
         if len(poses) != len(self):
             raise InputError(f"{self.path}: has {len(self):,} particles, not {len(poses):,}")
         rotations = poses.rotations
-        if poses.symmetry is not None:
+        if poses.symmetry is not None and not keep_mates:
             rotations = into_relion_unit(rotations, poses.symmetry)
         columns = dict(zip(labels.ANGLES, euler_from_rotations(rotations).T, strict=True))
         columns |= zip(labels.ORIGINS, poses.origins_angstrom.T, strict=True)
