@@ -10,9 +10,11 @@ from cryorient.alignment.derivatives import linearise
 from cryorient.compute.lanes import WIDTH
 from cryorient.imaging import Grid
 from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.imaging.steerable import Layout, in_blocks
 from cryorient.maps.projection import compact, padded_transform
-from cryorient.reconstruction.accumulator import FourierSums
+from cryorient.reconstruction.accumulator import Accumulator
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 
 BOX = 128
 
@@ -55,7 +57,9 @@ def measure(seed):
     rotations = Rotation.random(1000, random_state=seed).as_matrix().astype(np.float32)
     spectra = rng.random((len(rotations), len(disc), 3, WIDTH), np.float32)
     transform = compact(padded_transform(cryorient.Map(rng.random((BOX,) * 3, np.float32), 1.0)))
-    sums, origins = FourierSums(Grid(BOX, 1.0)), np.zeros((len(rotations), 2), np.float32)
+    sums, origins = Accumulator(Grid(BOX, 1.0)), np.zeros((len(rotations), 2), np.float32)
+    facts = (np.arange(1000), np.ones(1000, bool), np.zeros(1000), np.tile(np.eye(2), (1000, 1, 1)))
+    batch = FourierBatch(spectra, sums.grid, disc, *facts)
     fixed = (disc.frequencies, len(disc), np.eye(2, dtype=np.float32))
     results = (np.empty(5), np.empty((5, 5)))
 
@@ -64,7 +68,7 @@ def measure(seed):
             linearise(transform, spectrum, *fixed, rotation, origins[0], 1.0, *results)
 
     def insert(poses):
-        sums.insert(spectra, disc, poses[:, :, :2], origins, np.ones(len(poses)))
+        sums.add(batch, WeightedPoses.of(cryorient.Poses(poses, origins)))
 
     with cryorient.running_on(threads=1):
         coarse_search(rng)

@@ -73,11 +73,11 @@ def test_a_function_predicts_on_the_workers(address, entry):
 
 def test_reconstruct_takes_a_client_and_reads_one_image_here(address, entry, monkeypatch):
     expected = cryorient.reconstruct(entry.halves[0], halves=True)
-    monkeypatch.delattr(FourierReader, "read")
     with Client(address, set_as_default=False) as client:
         found = cryorient.reconstruct(entry.halves[0], halves=True, scheduler=client)
-    assert_same_map(found.map, expected.map)
-    assert_same_map(found.half_maps[1], expected.half_maps[1])
+        assert_same_map(found.half_maps[1], expected.half_maps[1])
+        monkeypatch.delattr(FourierReader, "read")
+        assert_same_map(cryorient.reconstruct(entry.halves[0], scheduler=client).map, expected.map)
 
 
 def test_evaluate(address, entry, estimator):

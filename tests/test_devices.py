@@ -16,6 +16,7 @@ from mock_gpu import MockGpu, simulate
 from numba import cuda
 
 import cryorient
+from cryorient.alignment.sampled import SampledSearch
 from cryorient.classes.centring import centre
 from cryorient.classes.neighbours import invariant_neighbours
 from cryorient.classes.steerable_pca import steerable_pca
@@ -24,14 +25,21 @@ from cryorient.compute import devices
 from cryorient.compute.cuda import built
 from cryorient.compute.devices import CPU, choose_device, for_each_array
 from cryorient.geometry import healpix_views, point_group
-from cryorient.initial_model import expectation
-from cryorient.initial_model.abinitio import marching, maximise
+from cryorient.initial_model.abinitio import frequency_marching, maximise
 from cryorient.initial_model.sample import draw_sample
 
 KERNELS = (
     "_fill_planes",
     *("shift_spectra", "score_cells", "best_over_angles", "_row_maxima", "_pick_peaks"),
-    *("_climb", "_prune", "_insert_unsorted", "_weigh", "_draw"),
+    *(
+        "_climb",
+        "_prune",
+        "_insert_unsorted",
+        "_weigh",
+        "_draw",
+        "_weigh_images",
+        "_multiply_slices",
+    ),
 )
 
 
@@ -74,10 +82,12 @@ def neighbours(particles):
 def posterior(particles, views):
     sample = draw_sample(particles, 0)
     with cryorient.running_on(device="cpu"):
-        rounds, rng = marching(0.5, 4, 200), np.random.default_rng(0)
+        rounds, rng = frequency_marching(0.5, 4, 200), np.random.default_rng(0)
         model = maximise(sample, sample.training, point_group("C2"), rounds, rng)
-    arguments = (model.density, sample.spectra[:40], sample.band(1.0), healpix_views(4)[:views], 2)
-    return lambda: expectation.posterior(*arguments, True, np.random.default_rng(0))
+    grid = (sample.band(1.0), healpix_views(4)[:views], 2, True)
+    return lambda: model.align(
+        sample, np.arange(40), SampledSearch(*grid, np.random.default_rng(0))
+    )
 
 
 @pytest.mark.parametrize("job", ["predict", "refine"])
@@ -112,6 +122,7 @@ def launches(estimator, entry):
     with pytest.MonkeyPatch.context() as monkeypatch, cryorient.running_on(device="cuda"):
         gpu = install(MockGpu(), monkeypatch)
         estimator.predict(entry.halves[1][:20])
+        estimator.refine(entry.halves[1][:20])
         cryorient.reconstruct(entry.halves[1][:20])
         neighbours(entry.halves[0])
         posterior(entry.halves[0], 20)()

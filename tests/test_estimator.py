@@ -9,7 +9,6 @@ from scipy import ndimage
 
 import cryorient
 from cryorient import Estimator, InputError, LikelihoodEstimator
-from cryorient.alignment.adaptation import adapt
 
 
 def figures(estimator, star, group="C2"):
@@ -84,8 +83,7 @@ def test_picks_further_off_centre_than_in_training(project, estimator):
 def test_noise_does_not_widen_the_search(project, estimator):
     project.store_images(images=np.random.default_rng(0).standard_normal((120, 40, 40), np.float32))
     assert (
-        adapt(estimator.model_, cryorient.read_particles(project.write()))[1]
-        == estimator.model_.origins
+        estimator._adapted(cryorient.read_particles(project.write()))[2] == estimator.model_.origins
     )
 
 
@@ -129,7 +127,7 @@ def test_noise_aligned_to_a_model_gets_no_resolution(entry, estimator, tmp_path,
     assert (
         10 <= starfile.read(tmp_path / "poses.star")["particles"].cryorientAlignedResolution[0] < 20
     )
-    assert "none claimed" in cli(
+    assert "not gold-standard" in cli(
         "reconstruct", tmp_path / "poses.star", "--halves", "-o", tmp_path / "map.mrc"
     )
     halves = json.loads((tmp_path / "map_fsc.json").read_text())["halves"]

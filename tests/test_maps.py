@@ -14,12 +14,14 @@ import cryorient
 from cryorient import InputError, Map, point_group
 from cryorient.imaging import Grid
 from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.maps.denoising import denoise
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.projection import padded_transform, slices
-from cryorient.reconstruction.accumulator import MARGIN, FourierSums
-from cryorient.reconstruction.inversion import invert
+from cryorient.reconstruction.accumulator import MARGIN
+from cryorient.reconstruction.backprojection import backproject_batch
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 
 
 def random_batch(box, count, seed):
@@ -71,10 +73,17 @@ def slow_map(data, weight, group, box):
 
 
 def fast_sums(box, batch):
-    sums = FourierSums(Grid(box, 1.0))
-    sums.insert(*batch)
-    sums.fold()
-    return sums
+    transforms, disc, planes, origins, weights = batch
+    count, grid = len(planes), Grid(box, 1.0)
+    facts = (
+        np.arange(count),
+        np.ones(count, bool),
+        np.zeros(count),
+        np.tile(np.eye(2), (count, 1, 1)),
+    )
+    rotations = np.pad(planes, ((0, 0), (0, 0), (0, 1)))
+    poses = WeightedPoses.of(cryorient.Poses(rotations, box * origins), weights)
+    return backproject_batch(FourierBatch(transforms, grid, disc, *facts), poses, grid)
 
 
 @settings(max_examples=12)
@@ -98,7 +107,7 @@ def test_inversion_matches_the_slow_way(box, name):
     spectra[:, :, 1] *= disc.radii > 0
     batch, group = (spectra, disc, *rest), point_group(name)
     assert_same_map(
-        invert(fast_sums(box, batch), group).density, slow_map(*slow_sums(*batch), group, box), 5e-3
+        fast_sums(box, batch).solve(group).density, slow_map(*slow_sums(*batch), group, box), 5e-3
     )
 
 
@@ -168,7 +177,8 @@ def test_the_mask_finds_the_molecule_in_noise_and_denoising_beats_it(entry):
     mask = automatic_mask(Map(mean, 5.0))
     assert (mask.density * truth).sum() > 0.98 * truth.sum()
     assert mask.density.mean() < 0.3
-    cleaned = denoise(first, second, mask, cryorient.fsc(first, second, mask=mask).fsc.values)
+    fsc = cryorient.fsc(first, second, mask=mask).fsc.values.clip(0)
+    cleaned = denoise(Map(mean, 5.0), mask, 2 * fsc / (1 + fsc))
     assert np.linalg.norm(cleaned.density - truth) < 0.8 * np.linalg.norm(
         mean * mask.density - truth
     )

@@ -14,9 +14,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 import cryorient
-from cryorient.alignment import junk
-from cryorient.alignment.matching import likely_particles
-from cryorient.alignment.search import Search
+from cryorient.alignment.junk import likely_particles
 from cryorient.imaging import distance_from_centre, soft_edge
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.postprocessing import HalfMaps
@@ -178,29 +176,12 @@ def test_a_watch_waits_for_whole_files(sets, model, tmp_path):
     assert [(row["status"], row["particles"]) for row in rows] == [("ok", 500), ("failed", None)]
 
 
-def test_junk_evidence_is_the_likelihood_averaged_over_gaussian_junk(estimator, entry, monkeypatch):
-    search = Search(estimator.model_, estimator.model_.statistics, entry.halves[1])
-    model, spectra = search._junk, 0.02 * search.read(np.arange(3))
-    monkeypatch.setattr(junk, "KINDS", ((1.0, 1.0),))
-    basis, rng = model.templates.basis, np.random.default_rng(0)
-    drawn = model.mean + np.sqrt(model.variance) * rng.standard_normal((20000, *model.mean.shape))
-    # As in the coarse search, a template meets an image's coefficients with no conjugate.
-    planes = basis.synthesise(drawn[..., 0] - 1j * drawn[..., 1]).astype(float)
-    own = spectra[:, : planes.shape[1]]
-    matches = np.einsum("ntpl,dtpl->nd", own[:, :, :2], planes)
-    norms = np.einsum("ntl,dtpl->nd", own[:, :, 2], planes**2)
-    slow = special.logsumexp(2 * matches - norms, axis=1) - np.log(len(drawn))
-    assert np.abs(slow).min() > 0.5
-    assert model.log_evidence(spectra, np.zeros((3, 2))) == pytest.approx(slow, abs=0.15)
-
-
 @given(st.floats(0.1, 0.9), st.integers(0, 2**32 - 1))
 def test_the_cut_on_scores_follows_the_share_of_junk(share, seed):
     rng = np.random.default_rng(seed)
     is_particle = rng.random(3000) < share
     scores = rng.normal(np.where(is_particle, 2, -2), 2)  # log-likelihood ratios of two Gaussians
-    poses = cryorient.Poses(np.zeros((3000, 3, 3)), np.zeros((3000, 2)), particle_scores=scores)
-    assert scores[likely_particles(poses)].min() == pytest.approx(-special.logit(share), abs=0.4)
+    assert scores[likely_particles(scores)].min() == pytest.approx(-special.logit(share), abs=0.4)
 
 
 def noisy_halves(entry, seed, mask):

@@ -1,5 +1,7 @@
 """The parts of symmetry detection, against slow references and their own laws."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -8,15 +10,16 @@ from scipy import special
 from scipy.spatial.transform import Rotation
 
 import cryorient
-from cryorient.alignment.pose_sampling import CONTRAST_PRECISION
+from cryorient.alignment import sampled
 from cryorient.geometry import healpix_views, point_group, psi_angles, rotations_from_views
 from cryorient.geometry.coverage import view_coverage
 from cryorient.geometry.subgroups import contains, maximal_subgroups, rotation_axes
 from cryorient.imaging import Grid
-from cryorient.initial_model import expectation
-from cryorient.initial_model.abinitio import marching, maximise
+from cryorient.initial_model import abinitio
+from cryorient.initial_model.abinitio import frequency_marching, maximise
 from cryorient.initial_model.sample import draw_sample
 from cryorient.maps.projection import padded_transform, slices
+from cryorient.particles.sources import HeldSource
 from cryorient.simulation.molecules import Molecule, generate_molecule
 
 names = st.one_of(
@@ -76,21 +79,27 @@ class Unturned:
 def test_the_posterior_is_the_likelihood_summed_over_the_grid(entry, monkeypatch):
     sample = draw_sample(entry.halves[0], 0)
     rng, band, views = np.random.default_rng(0), sample.band(0.75), healpix_views(3)[:41]
-    density = maximise(sample, sample.training, entry.symmetry, marching(0.5, 6, 200), rng).density
-    spectra = 0.1 * sample.spectra[:5]
-    monkeypatch.setattr(expectation, "DRAWS", 400)
-    found = expectation.posterior(density, spectra, band, views, 4, False, Unturned())
+    density = maximise(
+        sample, sample.training, entry.symmetry, frequency_marching(0.5, 6, 200), rng
+    ).density
+    batch = sample.images.within(band.radius).read(np.arange(5))
+    batch.transforms[:] *= 0.1
+    for module in (sampled, abinitio):
+        monkeypatch.setattr(module, "DRAWS", 400)
+    search = sampled.SampledSearch(band, views, 4, False, Unturned())
+    faint = replace(sample, images=HeldSource.of(batch))
+    found = abinitio.Model(entry.symmetry, density).align(faint, np.arange(5), search)
 
     direct = rotations_from_views(views)
     turns = Rotation.from_euler("z", psi_angles(24)[:, None], degrees=True).as_matrix()
     cells = (np.concatenate([direct, direct * (1, -1, -1)])[:, None] @ turns).reshape(-1, 3, 3)
-    signal = slices(padded_transform(density), cells[:, :, :2], band.disc.frequencies)
-    signal = (signal * np.floor(band.disc.counted)).reshape(len(cells), -1)
-    real, imaginary, weight = np.moveaxis(spectra[:, : len(band.disc)], 2, 0).reshape(3, 5, -1)
+    signal = slices(padded_transform(density), cells[:, :, :2], batch.disc.frequencies)
+    signal = (signal * np.floor(batch.disc.counted)).reshape(len(cells), -1)
+    real, imaginary, weight = np.moveaxis(batch.transforms, 2, 0).reshape(3, 5, -1)
     match, norm = real @ signal.real.T + imaginary @ signal.imag.T, weight @ np.abs(signal.T) ** 2
-    contrast = np.linspace(0, 3, 601)[:, None, None]
-    prior = CONTRAST_PRECISION * (contrast - 1) ** 2 / 2
-    scores = (2 * contrast * match - contrast**2 * norm - prior).max(axis=0)
+    scale = np.linspace(0, 3, 601)[:, None, None]
+    prior = ((scale - 1) / abinitio.SCALE.sd) ** 2 / 2
+    scores = (2 * scale * match - scale**2 * norm - prior).max(axis=0)
     slow = special.logsumexp(scores, axis=1) - np.log(len(cells))
     assert np.ptp(slow) > 2
     assert found.evidence == pytest.approx(slow, abs=0.15)

@@ -1,7 +1,7 @@
 """The log-likelihood of one pose, with its gradient and Fisher matrix.
 
-The five parameters are a small turn about the image's own x, y and z axes, and the origin. With
-X = Σ Re(c·F·conj(V))/σ² and N = Σ c²·|V|²/σ², the log-likelihood at contrast a is 2aX − a²N.
+The five parameters are a small rotation about the image's own x, y and z axes, and the origin.
+`likelihood` defines the match X and the norm N.
 """
 
 import numpy as np
@@ -31,17 +31,17 @@ def _along(gradient: tuple[Complex, ...], x: Lanes, y: Lanes, z: Lanes) -> Compl
 @kernel
 def linearise(
     transform: Array,
-    spectrum: Array,
+    image_transform: Array,
     frequencies: Array,
     tiles: int,
     magnification: Array,
     rotation: Array,
     origin: Array,
-    contrast: float,
+    scale: float,
     gradient: Array,
     hessian: Array,
 ) -> tuple[float, float]:
-    """Return X and N over the first tiles of a noise-weighted spectrum.
+    """Return X and N over the first tiles of a noise-weighted image.
 
     Fills in `gradient` (5,) and the lower triangle of `hessian` (5, 5).
     """
@@ -68,12 +68,12 @@ def linearise(
         )
         moved = (-value[1], value[0])
         data = rotate_phase(
-            load(spectrum, (tile, REAL)),
-            load(spectrum, (tile, IMAGINARY)),
+            load(image_transform, (tile, REAL)),
+            load(image_transform, (tile, IMAGINARY)),
             u * -origin[0] - v * origin[1],
         )
-        weight = load(spectrum, (tile, WEIGHT))
-        expected = _times(value, weight * spread(contrast))
+        weight = load(image_transform, (tile, WEIGHT))
+        expected = _times(value, weight * spread(scale))
         residual = (data[0] - expected[0], data[1] - expected[1])
         match += _dot(data, value)
         by_normal, by_move = _dot(residual, normal), _dot(residual, moved)
@@ -115,7 +115,7 @@ def linearise(
     )
     units = (1.0, 1.0, 1.0, 2 * np.pi, 2 * np.pi)
     for i in range(5):
-        gradient[i] = 2 * contrast * units[i] * slopes[i]
+        gradient[i] = 2 * scale * units[i] * slopes[i]
         for j in range(i + 1):
-            hessian[i, j] = 2 * contrast**2 * units[i] * units[j] * curvatures[i * (i + 1) // 2 + j]
+            hessian[i, j] = 2 * scale**2 * units[i] * units[j] * curvatures[i * (i + 1) // 2 + j]
     return total(match), total(norm)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cryorient.alignment.derivatives import linearise
+from cryorient.alignment.likelihood import ScalePrior, likeliest_scale, log_posterior
 from cryorient.arrays import Array
 from cryorient.compute.devices import device_of
 from cryorient.compute.lanes import inline, kernel, scalar_tasks, tasks, thread
 
 DROPPED = -1e30
-TURN_PRECISION = 10.0  # per radian²: keeps steps small along an axis that the data do not fix
-SMALLEST_CONTRAST = 0.1  # of its mean
+ROTATION_PRECISION = 10.0  # per radian²: keeps steps small along an axis that the data do not fix
+SMALLEST_SCALE = 0.1  # of its mean
 
 
 class Candidates(NamedTuple):
@@ -25,6 +26,7 @@ class Candidates(NamedTuple):
         log_view_priors: (n, most).
         coarse_scores: (n, most) log posterior densities on the coarse grid, or DROPPED.
         scores: (n, most) the same after the latest refinement.
+        scales: (n, most) the scale factors.
         variances: (n, most) of the rotation about one axis, in radians².
     """
 
@@ -33,6 +35,7 @@ class Candidates(NamedTuple):
     log_view_priors: Array
     coarse_scores: Array
     scores: Array
+    scales: Array
     variances: Array
 
     @classmethod
@@ -40,15 +43,20 @@ class Candidates(NamedTuple):
         rotations = np.tile(np.eye(3), (n, most, 1, 1))
         zeros = np.zeros((n, most))
         return cls(
-            rotations, np.zeros((n, most, 2)), zeros, zeros + DROPPED, zeros + DROPPED, zeros + 1
+            rotations,
+            np.zeros((n, most, 2)),
+            zeros,
+            zeros + DROPPED,
+            zeros + DROPPED,
+            zeros + 1,
+            zeros + 1,
         )
 
 
 class Priors(NamedTuple):
-    """Gaussian priors on the contrast and on the origin, which is in fractions of the box."""
+    """Gaussian priors on the scale factor and on the origin, which is in fractions of the box."""
 
-    contrast_mean: float
-    contrast_precision: float
+    scale: ScalePrior
     origin_x: float
     origin_y: float
     origin_precision: float
@@ -61,7 +69,7 @@ class Stage(NamedTuple):
         tiles: of the disc, which set the resolution.
         steps: at most this many, and none after one that gains less than `tolerance`.
         survivors: at most this many candidates go on,
-        margin, margin_share: and only those within `margin + margin_share·signal` of the best.
+        margin, margin_fraction: and only those within `margin + fraction·signal` of the best.
         same_radians: of two candidates as close as this, only the better goes on.
     """
 
@@ -70,14 +78,14 @@ class Stage(NamedTuple):
     tolerance: float
     survivors: int
     margin: float
-    margin_share: float
+    margin_fraction: float
     same_radians: float
 
 
 class Images(NamedTuple):
-    """Noise-weighted spectra, their disc's frequencies, and float32 magnifications (n, 2, 2)."""
+    """Weighted transforms, their disc's frequencies, and float32 magnifications (n, 2, 2)."""
 
-    spectra: Array
+    transforms: Array
     frequencies: Array
     magnifications: Array
 
@@ -90,17 +98,17 @@ def refine(
     stages: Sequence[Stage],
     candidates: Candidates,
 ) -> Candidates:
-    """Run the stages on the device that holds the spectra. The result is on the host."""
-    device = device_of(images.spectra)
+    """Run the stages on the device that holds the transforms. The result is on the host."""
+    device = device_of(images.transforms)
     transform = device.keep(transform)
     images, operators, candidates = device.put((images, operators, candidates))
-    contrasts = device.xp.full(candidates.scores.shape, priors.contrast_mean, float)
-    signals = device.xp.empty_like(contrasts)
+    candidates.scales.fill(priors.scale.mean)
+    signals = device.xp.empty_like(candidates.scales)
     for stage in stages:
         state = (stage, candidates, signals)
-        device.run(_climb, contrasts.size, transform, images, priors, contrasts, *state)
-        ranked = device.workspace(len(contrasts), contrasts.shape[1:], np.int64)
-        device.run(_prune, len(contrasts), operators, ranked, *state)
+        device.run(_climb, signals.size, transform, images, priors, *state)
+        ranked = device.workspace(len(signals), signals.shape[1:], np.int64)
+        device.run(_prune, len(signals), operators, ranked, *state)
     return device.get(candidates)
 
 
@@ -110,7 +118,6 @@ def _climb(
     transform: Array,
     images: Images,
     priors: Priors,
-    contrasts: Array,
     stage: Stage,
     candidates: Candidates,
     signals: Array,
@@ -119,40 +126,46 @@ def _climb(
     step, hessian = thread.local.array(5, np.float64), thread.local.array((5, 5), np.float64)
     rotation, origin = thread.local.array((3, 3), np.float32), thread.local.array(2, np.float32)
     for task in tasks(count):
-        image, c = divmod(task, contrasts.shape[1])
+        image, c = divmod(task, signals.shape[1])
         if candidates.scores[image, c] <= DROPPED:
             signals[image, c] = 0
             continue
         _copy_pose(candidates.rotations[image, c], candidates.origins[image, c], rotation, origin)
-        spectrum, magnification = images.spectra[image], images.magnifications[image]
-        contrast, previous, reached, length, signal = contrasts[image, c], DROPPED, 0.0, 1.0, 0.0
+        image_transform, magnification = images.transforms[image], images.magnifications[image]
+        scale, previous, reached, length, signal = (
+            candidates.scales[image, c],
+            DROPPED,
+            0.0,
+            1.0,
+            0.0,
+        )
         for _ in range(stage.steps):
             match, norm = linearise(
                 transform,
-                spectrum,
+                image_transform,
                 images.frequencies,
                 stage.tiles,
                 magnification,
                 rotation,
                 origin,
-                contrast,
+                scale,
                 step,
                 hessian,
             )
-            contrast, score = _add_priors(priors, match, norm, origin, step, hessian)
-            signal, gain = max(signal, contrast**2 * norm), _solve(hessian, step) / 2
+            scale, score = _add_priors(priors, match, norm, origin, step, hessian)
+            signal, gain = max(signal, scale**2 * norm), _solve(hessian, step) / 2
             if score < previous:  # the last step overshot
                 length /= 2
             previous, reached = score, score + length * gain
-            _turn(rotation, length * step[0], length * step[1], length * step[2])
+            _rotate(rotation, length * step[0], length * step[1], length * step[2])
             origin[0] += length * step[3]
             origin[1] += length * step[4]
             if gain < stage.tolerance:
                 break
         _copy_pose(rotation, origin, candidates.rotations[image, c], candidates.origins[image, c])
         candidates.scores[image, c] = reached + candidates.log_view_priors[image, c]
-        candidates.variances[image, c] = _turn_variance(hessian, step)
-        contrasts[image, c], signals[image, c] = contrast, signal
+        candidates.variances[image, c] = _rotation_variance(hessian, step)
+        candidates.scales[image, c], signals[image, c] = scale, signal
 
 
 @inline
@@ -167,18 +180,15 @@ def _copy_pose(rotation: Array, origin: Array, to_rotation: Array, to_origin: Ar
 def _add_priors(
     priors: Priors, match: float, norm: float, origin: Array, gradient: Array, hessian: Array
 ) -> tuple[float, float]:
-    """Add the priors' derivatives. Returns the best contrast, and the log posterior with it."""
-    mean, precision = priors.contrast_mean, priors.contrast_precision
-    contrast = max(
-        (2 * match + precision * mean) / (2 * norm + precision), SMALLEST_CONTRAST * mean
-    )
+    """Add the priors' derivatives. Returns the best scale, and the log posterior with it."""
+    scale = max(likeliest_scale(match, norm, priors.scale), SMALLEST_SCALE * priors.scale.mean)
     dx, dy = origin[0] - priors.origin_x, origin[1] - priors.origin_y
     gradient[3] -= priors.origin_precision * dx
     gradient[4] -= priors.origin_precision * dy
     for i in range(5):
-        hessian[i, i] += TURN_PRECISION if i < 3 else priors.origin_precision
-    penalty = precision * (contrast - mean) ** 2 + priors.origin_precision * (dx * dx + dy * dy)
-    return contrast, 2 * contrast * match - contrast**2 * norm - penalty / 2
+        hessian[i, i] += ROTATION_PRECISION if i < 3 else priors.origin_precision
+    penalty = priors.origin_precision * (dx * dx + dy * dy) / 2
+    return scale, log_posterior(match, norm, scale, priors.scale) - penalty
 
 
 @kernel
@@ -201,7 +211,7 @@ def _prune(
                 ranked[place] = ranked[place - 1]
                 place -= 1
             ranked[place] = c
-        threshold, kept = scores[ranked[0]] - stage.margin - stage.margin_share * signal, 0
+        threshold, kept = scores[ranked[0]] - stage.margin - stage.margin_fraction * signal, 0
         for c in ranked:
             survives = kept < stage.survivors and scores[c] >= threshold and scores[c] > DROPPED
             for better in ranked[:kept]:
@@ -214,7 +224,7 @@ def _prune(
 
 
 @inline
-def _turn_variance(factor: Array, column: Array) -> float:
+def _rotation_variance(factor: Array, column: Array) -> float:
     """The mean of the first three diagonal entries of (L·Lᵀ)⁻¹, for a Cholesky factor L.
 
     `column` (5,) is scratch.
@@ -252,8 +262,8 @@ def _solve(matrix: Array, vector: Array) -> float:
 
 
 @inline
-def _turn(rotation: Array, x: float, y: float, z: float) -> None:
-    """Turn about the rotation's own axes by a small vector. Cayley's form stays orthogonal."""
+def _rotate(rotation: Array, x: float, y: float, z: float) -> None:
+    """Rotate about the rotation's own axes by a small vector. Cayley's form stays orthogonal."""
     x, y, z = x / 2, y / 2, z / 2
     scale = 2 / (1 + x * x + y * y + z * z)
     for row in range(3):

@@ -14,15 +14,42 @@ from scipy import special
 from cryorient.alignment.plan import GridPlan
 from cryorient.alignment.templates import Templates, compress_templates
 from cryorient.arrays import Array
-from cryorient.compute.devices import device_of
 from cryorient.geometry import healpix_views
 from cryorient.imaging.disc import FourierDisc
+from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.imaging.steerable import as_pairs
 
 NSIDE = 4
 # For each kind of junk: its mean and its standard deviations, in those of the molecule's images.
 KINDS = ((0.0, 0.0), (0.6, 0.6), (1.0, 1.0), (1.5, 2.0), (0.0, 5.0))
 MEAN_SD = 0.3  # of the mean's own size
+# The prior behind a confidence, which must not depend on what else is in the file.
+USUAL_PARTICLE_FRACTION = 0.9
+PARTICLE_FRACTION_RANGE = (0.05, 0.98)  # no data set is known to be pure
+
+
+def particle_probabilities(scores: Array, fraction: float = USUAL_PARTICLE_FRACTION) -> Array:
+    """(n,) that each image is a particle, from its score, where this fraction of all images are."""
+    return special.expit(scores + special.logit(fraction))
+
+
+def particle_fraction(scores: Array) -> float:
+    """The fraction of particles that makes these scores likeliest."""
+    fraction = 0.5
+    for _ in range(50):
+        mean = particle_probabilities(scores, fraction).mean()
+        fraction = float(np.clip(mean, *PARTICLE_FRACTION_RANGE))
+    return fraction
+
+
+def likely_particles(scores: Array) -> Array:
+    """(n,) which images are likelier particles than junk, given how much junk they hold."""
+    return particle_probabilities(scores, particle_fraction(scores)) > 0.5
+
+
+def mixture_log_likelihoods(scores: Array, fraction: float) -> Array:
+    """(n,) of images that may be particles or junk, over that of junk."""
+    return np.logaddexp(scores + np.log(fraction), np.log1p(-fraction))
 
 
 @dataclass(frozen=True)
@@ -30,7 +57,7 @@ class JunkModel:
     """Gaussian junk, in the basis of some templates.
 
     Attributes:
-        mean, variance: (coefficients, real or imaginary) over all poses, at the usual contrast.
+        mean, variance: (coefficients, real or imaginary) over all poses, at the mean scale factor.
     """
 
     templates: Templates
@@ -38,31 +65,30 @@ class JunkModel:
     variance: Array
 
     @classmethod
-    def like(
-        cls, transform: Array, plan: GridPlan, disc: FourierDisc, contrast: float
-    ) -> "JunkModel":
+    def like(cls, transform: Array, plan: GridPlan, disc: FourierDisc, scale: float) -> "JunkModel":
         """From a reference's padded transform, within a plan's band."""
         views = healpix_views(NSIDE)
         untapered = replace(plan, taper=np.ones_like(plan.taper))
         templates = compress_templates(transform, views[: len(views) // 2], untapered, disc)
-        values = contrast * templates.coefficients
+        values = scale * templates.coefficients
         is_round = templates.basis.layout.order_of[:, None] == 0
         mean = values.mean(axis=(0, 3)) * is_round
         power = (values**2).mean(axis=(0, 3))
-        # Turning an image shares each other order's power between its two parts.
+        # Rotating an image shares each other order's power between its two parts.
         variance = np.where(is_round, power - mean**2, power.mean(axis=1, keepdims=True))
         variance = variance.clip(0) + (MEAN_SD * mean) ** 2
         return cls(templates, mean.astype(np.float32), variance.astype(np.float32))
 
-    def log_evidence(self, spectra: Array, origins: Array) -> Array:
-        """(n,) over that of noise, for weighted spectra and origins in fractions of the box."""
-        templates, device = self.templates, device_of(spectra)
-        matches = as_pairs(templates.basis.expand(spectra, origins))
-        norms = templates.ring_weights(spectra) @ device.keep(templates.component_power)
+    def log_evidence(self, batch: FourierBatch, origins_angstrom: Array) -> Array:
+        """(n,) over that of noise, for weighted images with these origins (n, 2)."""
+        templates, device, transforms = self.templates, batch.device, batch.transforms
+        origins = origins_angstrom / batch.grid.side_angstrom
+        matches = as_pairs(templates.basis.expand(transforms, origins))
+        norms = templates.ring_weights(transforms) @ device.keep(templates.component_power)
         # Both have the shape (kinds, 1, coefficients, real or imaginary).
         mean_scales, sd_scales = np.array(KINDS, np.float32).T.reshape(2, -1, 1, 1, 1)
         mean, variance = device.put((mean_scales * self.mean, sd_scales**2 * self.variance))
         pull, widening = norms[..., None] * mean, 1 + 2 * norms[..., None] * variance
         about_mean = (matches - 2 * pull) ** 2 * variance / widening - device.xp.log(widening)
         kinds = (mean * (matches - pull) + about_mean / 2).sum(axis=(2, 3))
-        return special.logsumexp(device.get(kinds), axis=0) - np.log(len(KINDS))
+        return np.logaddexp.reduce(device.get(kinds), axis=0) - np.log(len(KINDS))

@@ -21,7 +21,7 @@ class PeakGrid(NamedTuple):
         view_rotations: (blocks, 2, 16, 3, 3), and `log_view_priors` (blocks, 2, 16).
         psi: the in-plane angles, in radians.
         shifts: (rows, 3) as they were scored.
-        closest: the trace of the smallest turn between two peaks.
+        closest: the trace of the smallest rotation between two peaks.
     """
 
     view_rotations: Array

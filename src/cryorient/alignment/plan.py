@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cryorient.alignment.model import ImageStatistics
+from cryorient.alignment.noise import NoiseModel
 from cryorient.arrays import Array
 from cryorient.compute.lanes import WIDTH
 from cryorient.geometry import healpix_views, rotations_from_views
@@ -19,8 +19,8 @@ from cryorient.geometry.grids import HEXAGON_VARIANCE
 from cryorient.maps.projection import slices
 
 NSIDE_RANGE = (4, 24)
-# The last band of refinement holds this share of the information about small turns.
-FINAL_SHARE = 0.97
+# The last band of refinement holds this fraction of the information about small rotations.
+FINAL_FRACTION = 0.97
 # Turns the probe views off the symmetry axes, where slices are not typical.
 _OFF_AXIS = rotations_from_views(np.array([0.36, 0.48, 0.8]), 25.0)
 
@@ -29,14 +29,14 @@ class Effort(NamedTuple):
     """How carefully to search a grid.
 
     Attributes:
-        ample_signal, signal_share: the band ends once it holds this much signal, or this share.
-        smallest_radius: but not before this, in cycles a box. However clean an image is, many
+        ample_signal, signal_fraction: the band ends once it holds this much, or this fraction.
+        smallest_radius: but not before this, in Fourier pixels. However clean an image is, many
             molecules look symmetric at the lowest resolutions.
-        angular_loss, shift_loss: the mean share of the signal lost by being off the grid.
+        angular_loss, shift_loss: the mean fraction of the signal lost by being off the grid.
     """
 
     ample_signal: float
-    signal_share: float
+    signal_fraction: float
     smallest_radius: float
     angular_loss: float
     shift_loss: float
@@ -52,7 +52,7 @@ class GridPlan:
     """One exhaustive search.
 
     Attributes:
-        radius: of its band, in cycles a box.
+        radius: of its band, in Fourier pixels.
         orders: how many angular orders hold signal in that band.
         nside: of its HEALPix views.
         shift_step: as a fraction of the box.
@@ -88,18 +88,18 @@ class SignalProfile:
 
     @classmethod
     def measure(
-        cls, transform: Array, statistics: ImageStatistics, limit: float
+        cls, transform: Array, noise: NoiseModel, scale: float, limit: float
     ) -> "SignalProfile":
-        """From a reference's padded transform."""
-        radii = np.arange(math.ceil(limit) + 1.0)[: len(statistics.noise)]
+        """From a reference's padded transform, and the mean scale factor."""
+        radii = np.arange(math.ceil(limit) + 1.0)[: len(noise.variance)]
         views = healpix_views(3)
         probes = rotations_from_views(views[: len(views) // 2] @ _OFF_AXIS)
         harmonics = ring_harmonics(transform, probes, radii, angles_for(limit))
         harmonics[:, :, 0] -= harmonics[:, :, 0].mean(axis=0)
         power = (np.abs(harmonics) ** 2).mean(axis=0, dtype=float)
         power[:, 1:] *= 2
-        precision = (statistics.ctf_power / statistics.noise)[: len(radii)]
-        weight = np.pi * radii * precision * statistics.contrast_mean**2
+        precision = (noise.ctf_power / noise.variance)[: len(radii)]
+        weight = np.pi * radii * precision * scale**2
         return cls(weight[:, None] * power + 1e-30, precision, limit)
 
     @property
@@ -109,17 +109,17 @@ class SignalProfile:
 
     @property
     def turning(self) -> Array:
-        """(rings,) weighted by m², which is how fast an order changes under a turn."""
+        """(rings,) weighted by m², which is how fast an order changes under a rotation."""
         return self.by_order @ np.arange(self.by_order.shape[1]) ** 2
 
     @property
     def final_radius(self) -> float:
         """Where refinement stops gaining."""
-        return self._radius_holding(self.turning, FINAL_SHARE * self.turning.sum())
+        return self._radius_holding(self.turning, FINAL_FRACTION * self.turning.sum())
 
     def plan_grid(self, effort: Effort, nside: int | None = None) -> GridPlan:
         """The band and steps for some effort. `nside` fixes the angular step."""
-        wanted = min(effort.ample_signal, effort.signal_share * self.signal.sum())
+        wanted = min(effort.ample_signal, effort.signal_fraction * self.signal.sum())
         radius = min(
             max(self._radius_holding(self.signal, wanted), effort.smallest_radius),
             self.final_radius,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from cryorient.alignment.likelihood import ScalePrior, likeliest_scale, log_posterior
 from cryorient.arrays import Array
 from cryorient.compute.devices import device_of
 from cryorient.compute.lanes import (
@@ -23,18 +24,20 @@ from cryorient.compute.lanes import (
 from cryorient.imaging.steerable import Cells
 from cryorient.imaging.steerable_kernels import LOWEST
 
-# Without a contrast for each image, a map in C1 would gain by making some views brighter.
-CONTRAST_PRECISION = 0.2**-2
 NEGLIGIBLE_LOG_ODDS = 12
 
 
 def draw_cells(
-    scored: Iterable[Cells], norms: Array, log_prior: Array, quantiles: Array
+    scored: Iterable[Cells],
+    norms: Array,
+    log_prior: Array,
+    scale_prior: ScalePrior,
+    quantiles: Array,
 ) -> tuple[Array, Array, Array]:
     """Each image's log evidence (n,), and the flat cell and shift row at its quantiles (n, draws).
 
     Args:
-        scored: the matches, on the device that holds the norms.
+        scored: twice the matches, on the device that holds the norms.
         norms: (n, blocks, 16) each template's weighted power.
         log_prior: (blocks, 16) of each of a template's cells.
     """
@@ -45,7 +48,9 @@ def draw_cells(
         count = len(scores)
         mass, rows = scores.reshape(count, -1, WIDTH), rows.reshape(count, -1)
         cumulative = xp.empty(mass.shape[:2])
-        device.run(_weigh, count, mass, norms[own], log_prior, cumulative, evidence[own])
+        device.run(
+            _weigh, count, mass, norms[own], log_prior, scale_prior, cumulative, evidence[own]
+        )
         found = (drawn[0, own], drawn[1, own])
         device.run(_draw, count, mass, cumulative, rows, quantiles[own], *found)
     return device.get((evidence, drawn[0], drawn[1]))
@@ -53,18 +58,25 @@ def draw_cells(
 
 @kernel
 def _weigh(
-    count: int, mass: Array, norms: Array, log_prior: Array, cumulative: Array, evidence: Array
+    count: int,
+    mass: Array,
+    norms: Array,
+    log_prior: Array,
+    scale_prior: ScalePrior,
+    cumulative: Array,
+    evidence: Array,
 ) -> None:
-    """Turn matches (n, rows, 16) into posterior mass at the best contrast, and sum it by row."""
+    """Make twice the matches (n, rows, 16) posterior mass at the best scale, and sum it by row."""
     rows_per_block = mass.shape[1] // len(log_prior)
     for image in tasks(count):
         tops = spread(LOWEST)
         for block in range(len(log_prior)):
-            scale = 1 / (4 * load(norms, (image, block)) + 2 * CONTRAST_PRECISION)
-            offset = load(log_prior, (block,)) - CONTRAST_PRECISION / 2
+            norm, offset = load(norms, (image, block)), load(log_prior, (block,))
             for row in range(block * rows_per_block, (block + 1) * rows_per_block):
-                match = load(mass, (image, row)) + CONTRAST_PRECISION
-                score = if_greater(match, 0, match * match * scale, 0) + offset
+                match = load(mass, (image, row)) * 0.5
+                scale = likeliest_scale(match, norm, scale_prior)
+                scale = if_greater(scale, 0, scale, 0)
+                score = log_posterior(match, norm, scale, scale_prior) + offset
                 store(mass, (image, row), score)
                 tops = if_greater(score, tops, score, tops)
         top, running = largest(tops), 0.0

@@ -1,99 +1,152 @@
-"""From refined candidates to one pose and a confidence."""
+"""What alignment finds out about each image."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy import special
 
-from cryorient.alignment.gauss_newton import DROPPED, Candidates
+from cryorient.alignment.junk import particle_probabilities
 from cryorient.arrays import Array
-from cryorient.geometry import PointGroup
+from cryorient.geometry import PointGroup, Poses
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 
-CONFIDENCE_DEGREES = 5.0
-# Noise and the reference's own errors make peaks look higher and narrower than they are. So
-# differences in height are divided by the first of these, and variances multiplied by the second.
-TEMPERATURE = 2.5
-WIDENING = 1.8
-MOST_PEAKS = 4
-STEPS_IN_BASIN = 1.7
-# A turn of one radian changes an image about as much as a shift of this share of the box.
-LEVER = 0.12
-# Fine detail confirms a right pose and adds little to a wrong one. A particle is in doubt until
-# refinement has lifted its score by this much over the whole coarse posterior.
-CONVINCING_GAIN = 8.0
-CONVINCING_CONFIDENCE = 0.85
-
-# The origin is in fractions of the box, and the score is the log posterior density at the peak.
-# The evidence is the log-likelihood summed over poses, and the particle score its lead over junk's.
-ALIGNMENT = np.dtype(
-    [
-        ("rotation", float, (3, 3)),
-        ("origin", float, 2),
-        ("confidence", float),
-        ("score", float),
-        ("evidence", float),
-        ("particle_score", float),
-        ("doubtful", bool),
-        ("usable", bool),
-    ]
-)
+UNUSABLE_SCORE = -1000.0
+_BY_POSE = ("rotations", "origins_angstrom", "scales", "weights", "classes", "variances")
 
 
-def summarise(
-    candidates: Candidates, group: PointGroup, angle_step: float, origin_precision: float
-) -> Array:
-    """(n,) ALIGNMENT records: the posterior mean within each image's likeliest basin.
+@dataclass(frozen=True)
+class PosePosterior(WeightedPoses):
+    """For each of n images, a few weighted poses, given that it shows a particle.
 
-    Each surviving candidate stands for a Gaussian peak, and each dropped one for its coarse cell.
-    The confidence is their mass within `CONFIDENCE_DEGREES` of the answer.
+    Log-likelihoods are relative to that of noise alone.
+
+    Attributes:
+        classes: (n, poses) the reference of each pose.
+        variances: (n, poses) of its rotation about one axis, in radians².
+        class_evidence: (n, references) the log-likelihood summed over poses, plus the log prior.
+        junk_evidence: (n,) the log-likelihood of junk.
+        peak: (n,) the log posterior density at its highest.
+        confidence: (n,) the chance that the first rotation is within 5°.
+        doubtful: (n,) whether a more thorough search might find another.
+        usable: (n,) False for an image that was left out. It has no weight.
     """
-    image = np.arange(len(candidates.scores))
-    peaks = (image[:, None], np.argsort(-candidates.scores, axis=1)[:, :MOST_PEAKS])
-    rotations, scores = candidates.rotations[peaks], candidates.scores[peaks]
-    mass = np.exp((scores - scores[:, :1]) / TEMPERATURE)
 
-    mates = group.operators @ rotations[:, :, None]  # (n, peaks, operators, 3, 3)
-    in_basin = 1 + 2 * math.cos(STEPS_IN_BASIN * angle_step)
-    traces = _traces(rotations, mates)
-    neighbours = (traces.max(axis=3) > in_basin) * mass[:, None]
-    centre = (neighbours.sum(axis=2) + 1e-3 * mass).argmax(axis=1)
-    weights = neighbours[image, centre] / neighbours[image, centre].sum(axis=1, keepdims=True)
-    nearest = mates[
-        image[:, None], np.arange(scores.shape[1]), traces[image, centre].argmax(axis=2)
-    ]
-    left, _, right = np.linalg.svd(np.einsum("np,npij->nij", weights, nearest))
-    mean = left @ right
+    classes: Array
+    variances: Array
+    class_evidence: Array
+    junk_evidence: Array
+    peak: Array
+    confidence: Array
+    doubtful: Array
+    usable: Array
 
-    distances = np.arccos(np.clip((np.einsum("nij,npij->np", mean, nearest) - 1) / 2, -1, 1))
-    variances = np.maximum(WIDENING * candidates.variances[peaks], math.radians(0.2) ** 2)
-    near = special.chndtr(
-        math.radians(CONFIDENCE_DEGREES) ** 2 / variances, 3, distances**2 / variances
-    )
-    # A coarse cell is wider than a peak along each of five parameters, and so holds more mass.
-    wider = np.maximum(angle_step**2 / (2 * np.pi * candidates.variances[peaks][:, :1]), 1) ** 2.5
-    elsewhere = (
-        _traces(candidates.rotations, group.operators @ mean[:, None, None]).max(axis=(2, 3))
-        < in_basin
-    )
-    rivals = np.where(elsewhere & (candidates.scores == DROPPED), candidates.coarse_scores, DROPPED)
-    rival_mass = wider * np.exp(np.minimum(rivals - scores[:, :1], 0))
+    @classmethod
+    def of_poses(cls, poses: WeightedPoses, evidence: Array, **known: Array) -> "PosePosterior":
+        """For one reference. What is not `known` is that of a grid of poses, with no peaks."""
+        zeros = np.zeros(len(poses))
+        usual = {
+            "classes": np.zeros(poses.weights.shape, np.int16),
+            "variances": np.zeros(poses.weights.shape, np.float32),
+            "class_evidence": evidence[:, None],
+            "junk_evidence": zeros,
+            "peak": evidence,
+            "confidence": poses.weights.max(axis=1),
+            "doubtful": zeros > 0,
+            "usable": zeros == 0,
+        }
+        return cls(**poses.arrays() | usual | known)
 
-    found = np.empty(len(image), ALIGNMENT)
-    found["rotation"], found["score"] = mean, scores[:, 0]
-    found["origin"] = np.einsum("np,npi->ni", weights, candidates.origins[peaks])
-    found["confidence"] = (
-        (mass * near).sum(axis=1) / (mass.sum(axis=1) + rival_mass.sum(axis=1))
-    ).clip(0, 1)
-    turn_volumes = (2 * np.pi * candidates.variances[peaks]) ** 1.5 * len(group) / (8 * np.pi**2)
-    shift_shares = np.minimum(candidates.variances[peaks] * LEVER**2 * origin_precision, 1)
-    found["evidence"] = special.logsumexp(scores, axis=1, b=turn_volumes * shift_shares)
-    gain = scores[:, 0] - special.logsumexp(candidates.coarse_scores, axis=1)
-    found["doubtful"] = (gain < CONVINCING_GAIN) | (found["confidence"] < CONVINCING_CONFIDENCE)
-    return found
+    @classmethod
+    def blank(cls, count: int, poses: int, references: int) -> "PosePosterior":
+        """Of images that were left out."""
+        shape = (count, poses)
+        unweighted = WeightedPoses(
+            np.tile(np.eye(3), (*shape, 1, 1)),
+            np.zeros((*shape, 2)),
+            np.ones(shape, np.float32),
+            np.zeros(shape, np.float32),
+        )
+        return cls.of_poses(
+            unweighted,
+            np.zeros(count),
+            class_evidence=np.full((count, references), UNUSABLE_SCORE),
+            usable=np.zeros(count, bool),
+        )
 
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        names = parts[0].arrays()
+        return cls(**{name: np.concatenate([getattr(p, name) for p in parts]) for name in names})
 
-def _traces(rotations: Array, mates: Array) -> Array:
-    """tr(R·Mᵀ) of rotations (n, a, 3, 3) with mates (n, b, g, 3, 3): (n, a, b, g)."""
-    n, count = rotations.shape[:2]
-    products = rotations.reshape(n, count, 9) @ mates.reshape(n, -1, 9).transpose(0, 2, 1)
-    return products.reshape(n, count, *mates.shape[1:3])
+    @classmethod
+    def mixture(cls, parts: Sequence[Self], fractions: Array, poses: int) -> Self:
+        """From the posteriors under each reference, and the fractions expected to show them."""
+        if len(parts) == 1:
+            return parts[0].likeliest_poses(poses)
+        evidence = np.hstack([part.class_evidence for part in parts])
+        evidence += np.log(fractions / fractions.sum())
+        chances, best = special.softmax(evidence, axis=1), evidence.argmax(axis=1)
+        images = np.arange(len(best))
+        numbered = [
+            replace(part.times(chances[:, index]), classes=part.classes + index)
+            for index, part in enumerate(parts)
+        ]
+        arrays = {
+            name: np.hstack([getattr(part, name) for part in numbered])
+            if name in _BY_POSE
+            else np.array([getattr(part, name) for part in parts])[best, images]
+            for name in parts[0].arrays()
+        }
+        return cls(**arrays | {"class_evidence": evidence}).likeliest_poses(poses)
+
+    def likeliest_poses(self, count: int) -> Self:
+        """So many poses for each image, best first, with weights that sum to 1."""
+        ranked = np.argsort(-self.weights, axis=1, kind="stable")
+        ranks = np.arange(count)
+        chosen = np.arange(len(self))[:, None], ranked[:, ranks.clip(max=ranked.shape[1] - 1)]
+        arrays = {name: getattr(self, name)[chosen] for name in _BY_POSE}
+        weights = arrays["weights"] * (ranks < ranked.shape[1])
+        arrays["weights"] = weights / weights.sum(axis=1, keepdims=True)
+        return replace(self, **arrays)
+
+    def assign(self, images: Array, other: Self) -> None:
+        """Replace some images' posteriors, in place."""
+        for name, array in self.arrays().items():
+            array[images] = getattr(other, name)
+
+    def of_class(self, index: int) -> Self:
+        """With no weight on the other references."""
+        return replace(self, weights=self.weights * (self.classes == index))
+
+    def drawn(self, rng: np.random.Generator) -> WeightedPoses:
+        """One pose for each image, drawn at random."""
+        below = self.weights.cumsum(axis=1)[:, :-1] < rng.random((len(self), 1))
+        chosen = np.arange(len(self))[:, None], below.sum(axis=1, keepdims=True)
+        arrays = (self.rotations, self.origins_angstrom, self.scales)
+        rotations, origins, scales = (array[chosen] for array in arrays)
+        return WeightedPoses(rotations, origins, scales, self.usable[:, None] * 1.0)
+
+    @property
+    def evidence(self) -> Array:
+        """(n,) the log-likelihood of a particle, summed over references and poses."""
+        return np.logaddexp.reduce(self.class_evidence, axis=1)
+
+    @property
+    def particle_scores(self) -> Array:
+        """(n,) the log of how much likelier each image is as a particle than as junk."""
+        return self.evidence - self.junk_evidence
+
+    def to_poses(self, group: PointGroup, shared_resolution_angstrom: float | None) -> Poses:
+        """The likeliest poses. Their confidence allows for the chance that an image is junk."""
+        scores = self.particle_scores
+        return replace(
+            self.likeliest(),
+            confidence=self.confidence * particle_probabilities(scores),
+            aligned_resolution_angstrom=shared_resolution_angstrom,
+            particle_scores=scores,
+            symmetry=group,
+        )

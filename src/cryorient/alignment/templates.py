@@ -1,6 +1,6 @@
 """Templates for the coarse search, compressed so that all in-plane angles cost little.
 
-Around each ring, a template is a Fourier series in the angle, and turning it by ψ multiplies order
+Around each ring, a template is a Fourier series in the angle, and rotating it by ψ multiplies order
 m by exp(imψ). For each m, an SVD over views finds the few radial functions that matter. Images and
 templates are then both a few hundred complex coefficients. The radial functions are real, so the
 opposite view, which is the mirror image, has the conjugate coefficients and costs nothing.
@@ -43,10 +43,10 @@ class Templates:
     ring_power: Array
     component_power: Array
 
-    def ring_weights(self, spectra: Array) -> Array:
-        """(n, rings) the sum of c²/σ² around each ring, on the spectra's device."""
-        weights = spectra[:, : len(self.basis.frequencies), WEIGHT].reshape(len(spectra), -1)
-        return weights @ device_of(spectra).keep(self.ring_of_sample)
+    def ring_weights(self, transforms: Array) -> Array:
+        """(n, rings) the sum of c²/σ² around each ring, on the images' device."""
+        weights = transforms[:, : len(self.basis.frequencies), WEIGHT].reshape(len(transforms), -1)
+        return weights @ device_of(transforms).keep(self.ring_of_sample)
 
 
 def compress_templates(

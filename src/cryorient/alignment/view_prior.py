@@ -11,7 +11,7 @@ NSIDE = 12
 MOST_VIEWS = 20_000
 KERNEL_WIDTHS_DEGREES = (6, 9, 14, 20, 30, 50)
 # Other data sets will favour other views, so no view is ever ruled out.
-UNIFORM_SHARE = 0.1
+UNIFORM_FRACTION = 0.1
 
 
 def fit_view_density(views: Array, half: Array, group: PointGroup) -> Array:
@@ -35,7 +35,7 @@ def fit_view_density(views: Array, half: Array, group: PointGroup) -> Array:
         kernel = np.exp(np.maximum((cosines - 1) / math.radians(width) ** 2, -30))
         smooth = mates @ kernel / kernel.sum(axis=0)
         smooth /= np.maximum(smooth.mean(axis=1, keepdims=True), 1e-20)
-        densities = UNIFORM_SHARE + (1 - UNIFORM_SHARE) * smooth
+        densities = UNIFORM_FRACTION + (1 - UNIFORM_FRACTION) * smooth
         if (score := (counts * np.log(densities[::-1])).sum()) > best_score:
             best_score, best = score, densities.mean(axis=0, dtype=float)
     return best

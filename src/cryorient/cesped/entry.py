@@ -21,6 +21,7 @@ class Entry:
     halves: tuple[Particles, Particles]
     symmetry: PointGroup
     mask_path: Path | None
+    force_symmetry: bool = False
 
     @property
     def name(self) -> str:
@@ -40,13 +41,15 @@ def read_entry(
     *,
     benchmark_dir: PathArg | None = None,
     symmetry: str | PointGroup | None = None,
+    force_symmetry: bool = False,
     mask: PathArg | None = None,
     root: PathArg | None = None,
     contrast: Contrast = "auto",
 ) -> Entry:
     """Open an entry by its folder, or by its name in the benchmark folder.
 
-    `symmetry` and `mask` replace its `info_h.json` and `mask.mrc`.
+    `symmetry` and `mask` replace its `info_h.json` and `mask.mrc`. With `force_symmetry` the
+    group is imposed even if the images clearly lack it.
     """
     folder = _find_folder(Path(folder), benchmark_dir)
     first, second = (
@@ -66,7 +69,11 @@ def read_entry(
     if mask is None and (folder / "mask.mrc").exists():
         mask = folder / "mask.mrc"
     return Entry(
-        folder, (first, second), point_group(symmetry), None if mask is None else Path(mask)
+        folder,
+        (first, second),
+        point_group(symmetry),
+        None if mask is None else Path(mask),
+        force_symmetry,
     )
 
 

@@ -14,10 +14,12 @@ from cryorient.maps.fsc import THRESHOLDS, MapComparison, compare_maps
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.volume import Map, read_mask
 from cryorient.particles import Particles
-from cryorient.particles.fourier import FourierReader
+from cryorient.particles.sources import ParticleSource
 from cryorient.poses.scoring import BORROWED, MatchedPrediction, PoseErrors
-from cryorient.reconstruction.backprojection import Target, backproject
-from cryorient.reconstruction.inversion import invert
+from cryorient.reconstruction.backprojection import backproject
+from cryorient.reconstruction.half_maps import solve
+from cryorient.reconstruction.symmetry_check import require_symmetry
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 
 log = logging.getLogger(__name__)
 
@@ -169,14 +171,20 @@ def evaluate_predictions(
     is_weighted = confidence_weights and any(p.confidence is not None for _, p in poses)
     true_views = np.concatenate([p.rotations[:, :, 2] for p, _ in poses])
     grid = entry.halves[0].grid.with_box(box)
-    readers = [FourierReader(half, grid) for half in entry.halves]
+    sources = [ParticleSource.of(half, grid) for half in entry.halves]
     mask = read_mask(entry.mask_path, grid) if entry.mask_path else None
 
-    maps = []
-    for reader, pair in zip(readers, poses, strict=True):
-        targets = [Target(p, p.weights if confidence_weights else np.ones(len(p))) for p in pair]
+    def true_and_predicted(images: ParticleSource, pair: list[Poses]) -> list[Map]:
+        targets = [WeightedPoses.of(p, p.weights if confidence_weights else 1.0) for p in pair]
         pair.clear()  # so that they are freed before the next half
-        maps.append([invert(sums, group) for sums in backproject(reader, targets, group)])
+        sums = backproject(images, targets)
+        images.reader.report_unusable("left out")
+        images.particles.require_sign()
+        if not entry.force_symmetry:
+            require_symmetry(sums[:1], group, images.particles)
+        return [solve(own, images, group) for own in sums]
+
+    maps = list(map(true_and_predicted, sources, poses))
     true, predicted = (HalfMaps(*halves) for halves in zip(*maps, strict=True))
     if mask is None:
         log.warning("%s: has no mask.mrc, so a mask is made from the true map", entry.folder)
@@ -193,7 +201,7 @@ def evaluate_predictions(
         unmasked=MapScores.of(true, predicted, None),
         confidence_weights=is_weighted,
         aligned_resolution_angstrom=min(aligned, default=None),
-        unusable_particles=sum(int(reader.unusable.sum()) for reader in readers),
+        unusable_particles=sum(int(images.reader.unusable.sum()) for images in sources),
     )
 
 

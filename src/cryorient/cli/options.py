@@ -36,6 +36,9 @@ Symmetry = Annotated[
         help="Cn, Dn, T, O, I or I1 to I4. By default that of the table or its entry, or C1.",
     ),
 ]
+ForceSymmetry = Annotated[
+    bool, Option("--force-symmetry", help="Impose the group even if the images clearly lack it.")
+]
 Method = Annotated[Literal["likelihood", "image2sphere"], Option(help="The estimator.")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"] | None,

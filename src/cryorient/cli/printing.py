@@ -86,11 +86,23 @@ def grid(result: Result) -> Lines:
     yield "Symmetry", result["symmetry"]
 
 
+def sampling(result: Result) -> Lines:
+    """What qualifies a resolution: its range over directions, missing views and misfits."""
+    if figures := result.get("directional_range_angstrom"):
+        best, worst = (f"{figure:.1f} Å" if figure else "not gold-standard" for figure in figures)
+        yield "By direction", f"{best} at best, {worst} at worst"
+    if views := result.get("missing_views"):
+        yield "Missing", views
+    if misfits := result.get("misfits"):
+        yield "Misfits", f"{len(misfits):,}, such as {misfits[0]}"
+
+
 def resolutions(comparison: Result, prefix: str) -> Lines:
     for name, threshold in _THRESHOLDS.items():
         resolution = comparison[f"resolution_{name}_angstrom"]
         text = (
-            "none claimed: it is within reach of the alignment"
+            "not gold-standard: both half sets were aligned to one reference out to "
+            f"{comparison['aligned_resolution_angstrom']:.1f} Å"
             if resolution is None
             else f"{resolution:.2f} Å"
         )

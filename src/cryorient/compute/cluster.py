@@ -57,7 +57,7 @@ def has_cluster() -> bool:
 
 
 def map_shares(
-    title: str,
+    title: str | None,
     work: Callable[[Array, Advance], Result],
     items: Array,
     *,
@@ -69,8 +69,12 @@ def map_shares(
     it changes there stays there.
 
     Args:
+        title: None for a small job, which stays in this process and shows no progress.
         large_results: make fewer shares, and leave at most one result on each worker.
     """
+    if title is None:
+        yield work(items, lambda _: None)
+        return
     client = _client.get()
     with progress(title, len(items)) as advance:
         if client is None:

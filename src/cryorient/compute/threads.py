@@ -104,6 +104,11 @@ def split(array: Array, size: int) -> list[Array]:
     return [array[piece] for piece in pieces(len(array), size)]
 
 
+def evenly(array: Array, count: int) -> Array:
+    """At most `count` rows, spread over an array."""
+    return array[np.linspace(0, len(array) - 1, min(count, len(array))).astype(int)]
+
+
 def joined(parts: Iterable[Sequence[Array]]) -> Sequence[Array]:
     """From several arrays for each piece of work, those arrays for all of it."""
     first, *rest = parts

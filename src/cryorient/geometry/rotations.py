@@ -4,7 +4,6 @@ A rotation R = Rz(rot)·Ry(tilt)·Rz(psi) takes image coordinates (x, y, 0) to m
 third column is the viewing direction. RELION's own matrix is the transpose.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +14,11 @@ from cryorient.geometry.point_groups import PointGroup
 
 # Junk reaches this particle score less than once in a hundred, so a data set that matches has more.
 CLEAR_SCORE, LEAST_CLEAR_SHARE = 5.0, 0.03
+# Images that are too faint for either side to win score near zero. Those of junk score below this.
+UNDECIDED_SCORE = -3.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Poses:
     """Where n particles are.
 
@@ -71,10 +72,27 @@ class Poses:
         """False if the images are not the molecule that they were aligned to."""
         return self.clear_share >= LEAST_CLEAR_SHARE
 
+    @property
+    def status(self) -> str | None:
+        """One of "ok", "no-match" and, for faint images, "undecided". None with no scores."""
+        if self.particle_scores is None:
+            return None
+        if self.matches:
+            return "ok"
+        return "undecided" if np.median(self.particle_scores) > UNDECIDED_SCORE else "no-match"
+
+    @property
+    def why_no_match(self) -> str:
+        verdict = "no match" if self.status == "no-match" else "too few or too faint to tell"
+        return f"{verdict}: only {self.clear_share:.1%} of the images clearly show the molecule"
+
+    def __repr__(self) -> str:
+        group = f" in {self.symmetry}" if self.symmetry else ""
+        return f"<{len(self):,} poses{group}, of mean confidence {self.weights.mean():.2f}>"
+
     def to_dict(self) -> dict[str, Any]:
-        status = "ok" if self.matches else "no-match"
         return {
-            "status": None if self.particle_scores is None else status,
+            "status": self.status,
             "particles": len(self),
             "mean_confidence": float(self.weights.mean()),
             "aligned_resolution_angstrom": self.aligned_resolution_angstrom,
@@ -92,28 +110,6 @@ class Poses:
             confidence=confidence,
             particle_scores=scores,
         )
-
-    @classmethod
-    def by_half(cls, parts: Sequence["Poses"], half: Array) -> "Poses":
-        """In table order, from the poses of the rows where `half` (n,) is 0, and where it is 1."""
-
-        def joined(name: str) -> Any:
-            values = [getattr(part, name) for part in parts]
-            return None if values[0] is None else np.concatenate(values)
-
-        finest = min(
-            filter(None, (part.aligned_resolution_angstrom for part in parts)), default=None
-        )
-        arrays = map(joined, ("rotations", "origins_angstrom", "confidence"))
-        poses = cls(
-            next(arrays),
-            next(arrays),
-            next(arrays),
-            finest,
-            joined("particle_scores"),
-            parts[0].symmetry,
-        )
-        return poses[np.argsort(np.argsort(half, kind="stable"))]
 
 
 def rotations_from_euler(angles_degrees: Array) -> Array:

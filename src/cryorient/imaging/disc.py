@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy import fft
@@ -10,11 +10,21 @@ from scipy import fft
 from cryorient.arrays import Array
 
 TILE_SIDE = 4
-# The planes of a spectrum on a disc, which is float32 of shape (tiles, planes, 16).
+# The planes of a transform on a disc, which is float32 of shape (tiles, planes, 16).
 REAL, IMAGINARY, WEIGHT = range(3)
 
 
-@dataclass(frozen=True)
+def positive_ratio(top: Array, bottom: Array) -> Array:
+    """Of two sums (shells,). Shells with no data copy their neighbours."""
+    known = np.flatnonzero((top > 0) & (bottom > 0))
+    known = known[known > 0]
+    if not len(known):
+        return np.ones(len(top))
+    ratio = np.interp(np.arange(len(top)), known, top[known] / bottom[known])
+    return np.maximum(ratio, 1e-6 * ratio.max())
+
+
+@dataclass(frozen=True, eq=False)
 class FourierDisc:
     """The whole frequencies (x, y) of half the Fourier plane below some radius.
 
@@ -23,7 +33,7 @@ class FourierDisc:
 
     Attributes:
         box: the side of the images, in pixels.
-        frequencies: (tiles, 2, 16) float32, in cycles a box.
+        frequencies: (tiles, 2, 16) float32, in Fourier pixels.
         counted: (tiles, 16) float32: 1, or 0 for padding and repeats, or ½ at the origin, which is
             its own Friedel mate.
     """
@@ -33,6 +43,7 @@ class FourierDisc:
     counted: Array
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(cls, box: int, radius: float = math.inf) -> "FourierDisc":
         radius = min(radius, box / 2)
         reach = TILE_SIDE * math.ceil(radius / TILE_SIDE)
@@ -56,8 +67,13 @@ class FourierDisc:
 
     @cached_property
     def radii(self) -> Array:
-        """(tiles, 16), in cycles a box."""
+        """(tiles, 16), in Fourier pixels."""
         return np.hypot(self.frequencies[:, 0], self.frequencies[:, 1])
+
+    @cached_property
+    def shells(self) -> Array:
+        """(tiles, 16) each sample's shell: its rounded radius, as in RELION."""
+        return np.minimum(np.rint(self.radii).astype(int), self.box // 2)
 
     @cached_property
     def rfft_index(self) -> Array:
@@ -74,26 +90,33 @@ class FourierDisc:
         """How many of the first tiles best cover this radius."""
         return max(int(np.searchsorted(self.radii.mean(axis=1), radius)), min(2, len(self)))
 
+    def positions_in(self, larger: "FourierDisc") -> Array:
+        """(tiles,) where each tile lies in a larger disc."""
+        own, other = (disc.frequencies[:, :, 0] @ (1, 1j) for disc in (self, larger))
+        order = np.argsort(other)
+        return order[np.searchsorted(other, own, sorter=order)]
+
     def shift_factors(self, origins: Array) -> Array:
         """(n, tiles, 16) exp(2πi k·o), for (n, 2) origins o in fractions of the box."""
         phases = (2 * np.pi * origins).astype(np.float32) @ self.flat
         return (np.cos(phases) + 1j * np.sin(phases)).reshape(len(origins), *self.counted.shape)
 
     def shell_sums(self, values: Array) -> Array:
-        """Sum (tiles, 16) values in shells of rounded radius: (box // 2 + 1,)."""
-        counts = self.counted > 0
-        shells = np.minimum(np.rint(self.radii[counts]).astype(int), self.box // 2)
-        return np.bincount(shells, values[counts], self.box // 2 + 1)
+        """Sum (..., tiles, 16) values in shells: (..., box // 2 + 1). The first tiles suffice."""
+        if values.ndim == 2:
+            weights = (values * (self.counted[: len(values)] > 0)).ravel()
+            return np.bincount(self.shells[: len(values)].ravel(), weights, self.box // 2 + 1)
+        flat = values.reshape(-1, values.shape[-2] * values.shape[-1])
+        return (flat @ self._shell_members[: flat.shape[1]]).reshape(*values.shape[:-2], -1)
+
+    @cached_property
+    def _shell_members(self) -> Array:
+        members = self.shells.reshape(-1, 1) == np.arange(self.box // 2 + 1)
+        return (members & (self.counted.reshape(-1, 1) > 0)).astype(np.float32)
 
     def shell_ratio(self, numerator: Array, denominator: Array) -> Array:
-        """(shells,) positive ratios of shell sums. Shells with no data copy their neighbours."""
-        top, bottom = self.shell_sums(numerator), self.shell_sums(denominator)
-        known = np.flatnonzero((top > 0) & (bottom > 0))
-        known = known[known > 0]
-        if not len(known):
-            return np.ones(len(top))
-        ratio = np.interp(np.arange(len(top)), known, top[known] / bottom[known])
-        return np.maximum(ratio, 1e-6 * ratio.max())
+        """(shells,) the `positive_ratio` of two sums of (tiles, 16) values."""
+        return positive_ratio(self.shell_sums(numerator), self.shell_sums(denominator))
 
     def spread_shells(self, profile: Array) -> Array:
         """Interpolate one value a shell at every sample: (tiles, 16) float32."""

@@ -1,7 +1,8 @@
 """Images in Fourier space, in the layout that the kernels work on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -61,6 +62,33 @@ class FourierBatch:
     def weights(self) -> Array:
         """(n, tiles, 16) c², which is zero wherever nothing was recorded."""
         return self.transforms[:, :, WEIGHT]
+
+    def on_disc(self, disc: FourierDisc) -> Self:
+        """A copy of the part that lies on a smaller disc."""
+        device = self.device
+        tiles, counts = device.put((disc.positions_in(self.disc), disc.counted[:, None] > 0))
+        transforms = self.transforms.take(tiles, axis=1)
+        transforms *= counts
+        return replace(self, transforms=transforms, disc=disc)
+
+    def with_planes(self, values: Array, weights: Array) -> Self:
+        """Other `values` and `weights`, which are on the host."""
+        planes = np.stack([values.real, values.imag, weights], axis=2, dtype=np.float32)
+        return replace(self, transforms=planes)
+
+    def centred(self, origins_angstrom: Array) -> Self:
+        """The images, which are on the host, moved by their origins (n, 2)."""
+        factors = self.disc.shift_factors(-origins_angstrom / self.grid.side_angstrom)
+        return self.with_planes(self.values * factors, self.weights)
+
+    @classmethod
+    def concatenate(cls, batches: Sequence[Self]) -> Self:
+        """Of batches that are on the host, and on one disc."""
+        names = ("transforms", "rows", "usable", "optics_group", "magnifications")
+        joined: dict[str, Any] = {
+            name: np.concatenate([getattr(batch, name) for batch in batches]) for name in names
+        }
+        return replace(batches[0], **joined)
 
     def on(self, device: Device) -> Self:
         """The same images on a device. If they are there already, nothing is copied."""

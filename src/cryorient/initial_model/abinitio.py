@@ -1,93 +1,115 @@
 """Stochastic expectation-maximisation: a map from images that have no poses.
 
-Each round scores a batch of images on a grid of poses that is turned at random, draws poses from
-the posterior, and adds the images to running sums from which the next map is made.
+Each round aligns a mini-batch on a grid that is rotated at random, draws poses from the posterior,
+and adds the images to running sums from which the next map is made (Cappé and Moulines 2009). The
+resolution rises as it goes, which is frequency marching (Barnett and others 2017).
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, special
+from scipy import special
 from scipy.spatial.transform import Rotation
 
+from cryorient.alignment.engine import align
+from cryorient.alignment.image_model import ImageModel, Reference
+from cryorient.alignment.junk import mixture_log_likelihoods, particle_probabilities
+from cryorient.alignment.likelihood import ScalePrior
+from cryorient.alignment.posterior import PosePosterior
+from cryorient.alignment.sampled import DRAWS, Band, SampledSearch, random_views
 from cryorient.arrays import Array
 from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.imaging import distance_from_centre, soft_edge
-from cryorient.initial_model.expectation import Band, Posterior, posterior, turned_views
 from cryorient.initial_model.sample import Sample
-from cryorient.maps.volume import Map, fourier_radii
-from cryorient.reconstruction.accumulator import FourierSums
-from cryorient.reconstruction.inversion import invert
+from cryorient.maps.shells import shell_products, transform_of
+from cryorient.maps.volume import Map
+from cryorient.reconstruction.accumulator import grid_holding
+from cryorient.reconstruction.backprojection import backproject_batch
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 
-# HEALPix nside for each cycle a diameter. A search can be coarse, since its grid keeps turning.
+# HEALPix nside for each cycle across the particle. A grid that keeps moving can be coarse.
 SEARCH_FINENESS, TEST_FINENESS = 0.6, 1.0
-WEIGHT_FLOOR = 0.3
+WEIGHT_FLOOR = 0.3  # of a shell's mean; a mini-batch leaves many voxels nearly empty
+# Without a scale factor for each image, a map in C1 would gain by making some views brighter.
+SCALE = ScalePrior(1.0, 0.2)
+PARTICLE_FRACTION = 0.83  # of raw picks
 # In C1, the images of a symmetric particle with favoured views tend to gather at one of their mates
 # and leave the map smeared. So a crowded view is penalised by this times the log of its crowding.
 BALANCE = 5.0
 CROWD_RADIANS, RECENT_VIEWS = 0.25, 1000
-LOG_JUNK_ODDS = math.log(0.2)
+SHIFTS_FROM_FRACTION = 0.8  # of the radius; below it, centring has done as well as a shift could
 MASK_EDGE = 0.06  # of the box
 
 
 class Round(NamedTuple):
-    """One batch.
+    """One mini-batch.
 
     Attributes:
-        share: of the sample's radius that it uses.
+        fraction: of the sample's radius that it uses.
         memory: the weight of the sums so far.
         rough: whether to cut off negative density and balance the views. Both steer a rough map
             well, and blur a good one.
     """
 
-    share: float
+    fraction: float
     images: int
     memory: float
     rough: bool
 
 
-def marching(first_share: float, rounds: int, images: int) -> list[Round]:
+def frequency_marching(first_fraction: float, rounds: int, images: int) -> list[Round]:
     """Rounds whose resolution rises in steps of an eighth."""
-    shares = np.floor(8 * np.linspace(first_share, 1.12, rounds)) / 8
-    return [Round(float(share), images, 0.6, True) for share in shares]
+    fractions = np.floor(8 * np.linspace(first_fraction, 1.12, rounds)) / 8
+    return [Round(float(fraction), images, 0.6, True) for fraction in fractions]
 
 
-def settling(rounds: int, images: int) -> list[Round]:
+def final_iterations(rounds: int, images: int) -> list[Round]:
     """Rounds that average many images, to end with little noise."""
     return [Round(1.0, images, 0.9, False)] * rounds
 
 
 @dataclass(frozen=True)
 class Model:
-    """A map, on the scale of a sample's spectra, that has a group's symmetry."""
+    """A map, on the scale of a sample's images, that has a group's symmetry."""
 
     group: PointGroup
     density: Map
 
-    def posterior(self, sample: Sample, rows: Array, seed: int) -> Posterior:
+    def align(self, sample: Sample, rows: Array, search: SampledSearch) -> PosePosterior:
+        reference = Reference(self.density, self.group, search.band.radius)
+        model = ImageModel((reference,), sample.noise, SCALE, expects_blobs=False)
+        return align(sample.images, rows, model, search, poses_kept=DRAWS)
+
+    def posterior(self, sample: Sample, rows: Array, seed: int) -> PosePosterior:
         """On a fine grid over all rotations, which is the same for every model."""
         rng, band = np.random.default_rng(seed), sample.band(1.0)
         nside = max(round(TEST_FINENESS * band.radius * sample.diameter), 4)
-        views = turned_views(nside, point_group("C1"), rng)
-        return posterior(self.density, sample.spectra[rows], band, views, nside, True, rng)
+        views = random_views(nside, point_group("C1"), rng)
+        return self.align(sample, rows, SampledSearch(band, views, nside, True, rng))
 
     def poses(self, sample: Sample, seed: int) -> tuple[Poses, Array]:
         """A pose for each image, and (n,) whether it holds a particle rather than junk."""
         rng, band = np.random.default_rng(seed), sample.band(1.0)
         nside = _nside(sample, band, self.group, TEST_FINENESS)
-        views = turned_views(nside, self.group, rng)
-        found = posterior(self.density, sample.spectra, band, views, nside, True, rng)
-        rotations, origins = found.likeliest()
-        origins = (origins + sample.origins) * sample.particles.grid.side_angstrom
-        return Poses(rotations, origins), particle_odds(found.evidence) > 0.5
+        search = SampledSearch(band, random_views(nside, self.group, rng), nside, True, rng)
+        found = self.align(sample, np.arange(len(sample)), search)
+        poses = found.likeliest()
+        origins = poses.origins_angstrom + sample.origins * sample.particles.grid.side_angstrom
+        return replace(poses, origins_angstrom=origins), particle_weights(found) > 0.5
 
 
-def log_likelihoods(found: Posterior) -> Array:
+def log_likelihoods(found: PosePosterior) -> Array:
     """(n,) of images that may also be junk, less that of images known to hold no particle."""
-    return np.logaddexp(found.evidence, LOG_JUNK_ODDS) - np.logaddexp(0, LOG_JUNK_ODDS)
+    return mixture_log_likelihoods(found.particle_scores, PARTICLE_FRACTION)
+
+
+def particle_weights(found: PosePosterior) -> Array:
+    """The chance that each image is no junk. A poor map must not reject most of them."""
+    scores = found.particle_scores
+    lift = max(2 - np.median(scores) - special.logit(PARTICLE_FRACTION), 0)
+    return particle_probabilities(scores + lift, PARTICLE_FRACTION)
 
 
 def maximise(
@@ -101,25 +123,28 @@ def maximise(
     """Fit a map to some rows, from a map on the group's axes or else from random poses."""
     density, running, recent = start, None, np.empty((0, 3))
     for round_ in rounds:
-        band = sample.band(round_.share)
-        spectra = sample.spectra[rng.choice(rows, min(round_.images, len(rows)), replace=False)]
+        band = sample.band(round_.fraction)
+        chosen = rng.choice(rows, min(round_.images, len(rows)), replace=False)
         if density is None:
-            found = _random_poses(len(spectra), rng)
+            rotations = Rotation.random(len(chosen), random_state=rng).as_matrix()
+            poses = WeightedPoses.of(Poses(rotations, np.zeros((len(chosen), 2))))
         else:
             nside = _nside(sample, band, group, SEARCH_FINENESS)
-            balanced = round_.rough and len(group) == 1
-            views = turned_views(nside, group, rng)
+            views, balanced = random_views(nside, group, rng), round_.rough and len(group) == 1
             crowding = BALANCE * _log_crowding(views, recent) if balanced else 0.0
-            found = posterior(
-                density, spectra, band, views, nside, round_.share > 0.8, rng, crowding
-            )
-        recent = np.concatenate([found.likeliest()[0][:, :, 2], recent])[:RECENT_VIEWS]
-        sums = _backproject(sample, spectra, band, found)
+            with_shifts = round_.fraction > SHIFTS_FROM_FRACTION
+            search = SampledSearch(band, views, nside, with_shifts, rng, crowding)
+            found = Model(group, density).align(sample, chosen, search)
+            weights = particle_weights(found)
+            poses = found.times(weights * (weights > 0.02))
+        recent = np.concatenate([poses.rotations[:, 0, :, 2], recent])[:RECENT_VIEWS]
+        batch = sample.images.within(band.radius).read(chosen)
+        sums = backproject_batch(batch, poses, grid_holding(batch.grid, band.radius))
         if running is not None and running.grid == sums.grid:
             running.voxels *= round_.memory
             sums.voxels += running.voxels
         running = sums
-        density = _constrained(invert(sums, group, WEIGHT_FLOOR), sample.support, round_.rough)
+        density = _constrained(sums.solve(group, None, WEIGHT_FLOOR), sample.support, round_.rough)
     assert density is not None
     return Model(group, density)
 
@@ -140,37 +165,12 @@ def _log_crowding(views: Array, recent: Array) -> Array:
     return np.log(counts / max(counts.mean(), 1e-9) + 0.3)
 
 
-def _random_poses(count: int, rng: np.random.Generator) -> Posterior:
-    rotations = Rotation.random(count, random_state=rng).as_matrix()[:, None]
-    return Posterior(np.zeros(count), rotations, np.zeros((count, 1, 2)), np.ones((count, 1)))
-
-
-def particle_odds(evidence: Array) -> Array:
-    """The chance that each image is no junk. A poor map must not reject most of them."""
-    return special.expit(evidence - min(LOG_JUNK_ODDS, np.median(evidence) - 2))
-
-
-def _backproject(sample: Sample, spectra: Array, band: Band, found: Posterior) -> FourierSums:
-    box = 2 * fft.next_fast_len(max(math.ceil(band.radius) + 1, 4), real=True)
-    sums = FourierSums(sample.particles.grid.with_box(box))
-    weights = found.weights * particle_odds(found.evidence)[:, None]
-    drawn = np.nonzero(weights > 0.01)
-    spectra = (spectra[:, : len(band.disc)] * (band.disc.counted > 0)[:, None])[drawn[0]]
-    planes = found.rotations[drawn][:, :, :2]
-    sums.insert(spectra, band.disc, planes, found.origins[drawn], weights[drawn])
-    sums.fold()
-    return sums
-
-
 def _constrained(raw: Map, support: float, positive: bool) -> Map:
     """Flatten the solvent. Each shell is then scaled to fit the images as well as it can."""
-    box = raw.grid.box
-    mask = sphere_mask(box, support)
+    mask = sphere_mask(raw.grid.box, support)
     density = raw.density - np.average(raw.density, weights=mask * (1 - mask))
     density = mask * (density.clip(0) if positive else density)
-    before, after = fft.rfftn(raw.density), fft.rfftn(density)
-    shell = np.rint(fourier_radii(box)).astype(int).ravel()
-    cross, power = (np.bincount(shell, (a * after.conj()).real.ravel()) for a in (before, after))
+    cross, _, power = shell_products(transform_of(raw.density), transform_of(density))
     gain = (cross / np.maximum(power, 1e-30)).clip(0, 1.5)
     gain[0] = gain[1]
     return Map(density, raw.pixel_size_angstrom).filtered(gain)

@@ -10,16 +10,23 @@ from cryorient.compute.threads import parallel_map
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.imaging import Grid
-from cryorient.initial_model.abinitio import marching, maximise, settling
+from cryorient.initial_model.abinitio import final_iterations, frequency_marching, maximise
 from cryorient.initial_model.sample import NothingToMap, draw_sample
-from cryorient.initial_model.searching import BATCH, FIRST_SHARE, ROUNDS, SETTLE, Run, Searcher
+from cryorient.initial_model.searching import (
+    BATCH,
+    FINAL_ITERATIONS,
+    FIRST_FRACTION,
+    ROUNDS,
+    Run,
+    Searcher,
+)
 from cryorient.maps.volume import Map
 from cryorient.particles import Particles
 
 log = logging.getLogger(__name__)
 
 IMPOSED_STARTS = 4
-# A group that loses this share of the likelihood that C1 gains is not the particles' own.
+# A group that loses this fraction of the likelihood that C1 gains is not the particles' own.
 LOSS_OF_A_WRONG_GROUP = 0.12
 
 
@@ -54,7 +61,7 @@ def first_map(particles: Particles, group: PointGroup, grid: Grid, seed: int) ->
     except NothingToMap as reason:
         raise InputError(f"{particles.path}: gives no map: {reason}") from reason
     searcher = Searcher(sample, seed)
-    free, doubt = searcher.free_run()
+    free, doubt = searcher.run_in_c1()
     reproduced = doubt is None
     best = free if len(group) == 1 else _in_group(searcher, free, group, reproduced)
     if reproduced and best.gain < (1 - LOSS_OF_A_WRONG_GROUP) * free.gain:
@@ -65,7 +72,9 @@ def first_map(particles: Particles, group: PointGroup, grid: Grid, seed: int) ->
     if doubt:
         log.warning("%s: the map may be wrong: %s", particles.path, doubt)
     everything, rng = np.arange(len(sample)), np.random.default_rng(seed)
-    model = maximise(sample, everything, group, settling(3, len(sample)), rng, best.model.density)
+    model = maximise(
+        sample, everything, group, final_iterations(3, len(sample)), rng, best.model.density
+    )
     resolution = particles.grid.side_angstrom / sample.radius
     return FirstMap(model.density.resampled(grid), group, len(sample), resolution, reproduced)
 
@@ -75,7 +84,7 @@ def _in_group(searcher: Searcher, free: Run, group: PointGroup, reproduced: bool
     fit = free.self_rotation.polish(free.self_rotation.fit(group))
     runs = [searcher.imposed(free, group, fit.frame)]
     if not reproduced:
-        rounds = marching(FIRST_SHARE, ROUNDS, BATCH) + SETTLE
+        rounds = frequency_marching(FIRST_FRACTION, ROUNDS, BATCH) + FINAL_ITERATIONS
         runs += parallel_map(
             lambda n: searcher.scored(searcher.fit(group, rounds, (n,))), range(IMPOSED_STARTS)
         )

@@ -4,29 +4,30 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from cryorient.alignment.noise import mean_power
+from cryorient.alignment.noise import NoiseModel
+from cryorient.alignment.sampled import Band
 from cryorient.arrays import Array
 from cryorient.classes.averages import class_averages
 from cryorient.classes.centring import centre
 from cryorient.classes.kmeans import kmeans, spread_seeds
 from cryorient.classes.steerable_pca import steerable_pca, structure_found
 from cryorient.classes.whitening import BAND, Whitened, whiten
-from cryorient.compute.threads import parallel_map, pieces
+from cryorient.compute.threads import parallel_map, split
 from cryorient.imaging import Grid, distance_from_centre
 from cryorient.imaging.disc import IMAGINARY, REAL, FourierDisc
-from cryorient.initial_model.expectation import Band, band_of
+from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.limits import MIN_IMAGES_TO_CLASSIFY
 from cryorient.particles import Particles
-from cryorient.particles.normalising import NormalisingReader
+from cryorient.particles.sources import HeldSource, ParticleSource
 
-MOST_IMAGES = 6000
+MOST_IMAGES, IMAGES_FOR_NOISE = 6000, 1000
 IMAGES_PER_TASK = 64
 # Enough to tell 24 subunits around a ring from 23.
 CYCLES_PER_DIAMETER = 10
-DIAMETER_RANGE = (0.25, 0.9)
+DIAMETER_RANGE = (0.25, 0.9)  # of the box
 # The dark fringe that gives the diameter lies inside the tips of a long particle.
 SUPPORT_PER_DIAMETER = 0.65
-HELD_OUT_SHARE = 0.2
+HELD_OUT_FRACTION = 0.2
 CLASSES, IMAGES_PER_CLASS = 18, 100
 
 
@@ -36,11 +37,11 @@ class NothingToMap(Exception):
 
 @dataclass(frozen=True)
 class Sample:
-    """Particles, and their spectra (n, tiles, 3, 16) in units of the mean power.
+    """Particles, and their images: centred, and weighted as if all their power were noise.
 
     Attributes:
         rows: (n,) in the table that the sample was drawn from.
-        origins: (n, 2) by which the spectra were centred, in fractions of the box.
+        origins: (n, 2) by which the images were centred, in fractions of the box.
         diameter: of the particle, as a fraction of the box.
         training, held_out: the rows that maps are fitted to, and the rest.
     """
@@ -48,8 +49,8 @@ class Sample:
     particles: Particles
     rows: Array
     whitened: Whitened
-    spectra: Array
-    disc: FourierDisc
+    images: HeldSource
+    noise: NoiseModel
     origins: Array
     diameter: float
     training: Array
@@ -57,11 +58,11 @@ class Sample:
     _bands: dict[float, Band] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.spectra)
+        return len(self.images)
 
     @property
     def radius(self) -> float:
-        """Of the finest detail worth searching, in cycles a box."""
+        """Of the finest detail worth searching, in Fourier pixels."""
         return _radius(self.diameter, self.particles.grid)
 
     @property
@@ -73,11 +74,11 @@ class Sample:
         """The radius that holds the particle, as a fraction of the box."""
         return min(SUPPORT_PER_DIAMETER * self.diameter, 0.48)
 
-    def band(self, share: float) -> Band:
-        """Out to a share of `radius`."""
-        if share not in self._bands:
-            self._bands[share] = band_of(self.disc, max(share * self.radius, 3), self.support)
-        return self._bands[share]
+    def band(self, fraction: float) -> Band:
+        """Out to a fraction of `radius`."""
+        if fraction not in self._bands:
+            self._bands[fraction] = Band.of(max(fraction * self.radius, 3), self.support)
+        return self._bands[fraction]
 
     def class_averages(self, seed: int) -> Array:
         """(classes, box, box) by K-means, with no reference and no symmetry, largest first."""
@@ -110,42 +111,29 @@ def draw_sample(particles: Particles, seed: int) -> Sample:
     particles = particles[rows]
     diameter = _diameter(whitened, origins)
 
-    radius = _radius(diameter, particles.grid)
-    unscaled = NormalisingReader(particles, particles.grid, np.ones(1), radius)
-    power = mean_power(unscaled, particles.sample_rows(1000))
-    reader = NormalisingReader(particles, particles.grid, power, radius)
-    spectra, whitening = reader.empty(len(particles)), 1 / reader.disc.spread_shells(power)
-
-    def read(piece: slice) -> None:
-        own = reader.read(np.arange(piece.start, piece.stop), out=spectra[piece]).transforms
-        own *= whitening[:, None]
-        own[:, :, REAL], own[:, :, IMAGINARY] = _centred(own, reader.disc, origins[piece])
-
-    parallel_map(read, pieces(len(particles), IMAGES_PER_TASK))
+    source = ParticleSource.of(particles, radius=_radius(diameter, particles.grid))
+    noise = NoiseModel.of_images(source, particles.sample_rows(IMAGES_FOR_NOISE))
+    source, origins_angstrom = source.weighted(noise.weigh), origins * source.grid.side_angstrom
+    tasks = split(np.arange(len(particles)), IMAGES_PER_TASK)
+    batches = parallel_map(lambda own: source.read(own).centred(origins_angstrom[own]), tasks)
+    images = HeldSource.of(FourierBatch.concatenate(batches))
     order = np.random.default_rng(seed).permutation(len(particles))
-    held_out, training = map(np.sort, np.split(order, [round(HELD_OUT_SHARE * len(order))]))
+    held_out, training = map(np.sort, np.split(order, [round(HELD_OUT_FRACTION * len(order))]))
     whitened = replace(whitened, rows=np.arange(len(particles)))
-    return Sample(
-        particles, rows, whitened, spectra, reader.disc, origins, diameter, training, held_out
-    )
+    return Sample(particles, rows, whitened, images, noise, origins, diameter, training, held_out)
 
 
 def _radius(diameter: float, grid: Grid) -> float:
     return min(CYCLES_PER_DIAMETER / diameter, BAND, grid.box / 2)
 
 
-def _centred(spectra: Array, disc: FourierDisc, origins: Array) -> tuple[Array, Array]:
-    values = (spectra[:, :, REAL] + 1j * spectra[:, :, IMAGINARY]) * disc.shift_factors(-origins)
-    return values.real, values.imag
-
-
 def _diameter(whitened: Whitened, origins: Array) -> float:
     """That of the dark fringe which the CTF draws around the mean of the centred images."""
     disc = whitened.disc
-    real, imaginary = _centred(whitened.spectra, disc, origins)
+    values = whitened.spectra[:, :, REAL] + 1j * whitened.spectra[:, :, IMAGINARY]
     box = min(disc.box, 2 * BAND + 4)
     small = FourierDisc(box, disc.frequencies, disc.counted)
-    values = (real + 1j * imaginary) * np.exp(-((disc.radii / (0.6 * BAND)) ** 2))
+    values *= disc.shift_factors(-origins) * np.exp(-((disc.radii / (0.6 * BAND)) ** 2))
     image = small.to_images(values.mean(axis=0).reshape(1, -1))
     ring = np.rint(distance_from_centre(box, 2)).astype(int).ravel()
     mean = (np.bincount(ring, image.ravel()) / np.bincount(ring))[: box // 2]

@@ -2,7 +2,7 @@
 
 A run can settle on a wrong map, but two seldom settle on the same one. Where the first runs
 disagree, the next take larger batches, and the last start from maps with high symmetry imposed:
-smooth shells and rings give a free run too little to hold on to.
+smooth shells and rings give a run in C1 too little to hold on to.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map
@@ -19,26 +20,25 @@ from cryorient.geometry.coverage import direction_sampling
 from cryorient.initial_model.abinitio import (
     Model,
     Round,
+    final_iterations,
+    frequency_marching,
     log_likelihoods,
-    marching,
     maximise,
-    particle_odds,
-    settling,
+    particle_weights,
 )
-from cryorient.initial_model.expectation import Posterior
 from cryorient.initial_model.sample import Sample
 from cryorient.maps.molecule_extent import Subject
 from cryorient.maps.self_rotation import Fit, SelfRotation
 from cryorient.maps.volume import Map
 
 C1 = point_group("C1")
-FIRST_SHARE, ROUNDS, BATCH = 0.4, 70, 200
-SETTLE = settling(4, 1000)
+FIRST_FRACTION, ROUNDS, BATCH = 0.4, 70, 200
+FINAL_ITERATIONS = final_iterations(4, 1000)
 # A map suggests the largest group that scores this, and nearly as well as the best group.
 SUGGESTIVE, NEARLY_BEST = 0.4, 0.75
-# Two maps are equally good if neither gains this share more than the other over noise.
+# Two maps are equally good if neither gains this fraction more than the other over noise.
 NEARLY_EQUAL = 0.05
-SAME_POSE_DEGREES, SAME_POSE_SHARE = 20, 0.6
+SAME_POSE_DEGREES, SAME_POSE_FRACTION = 20, 0.6
 # The least `Run.coverage`. Images that gather at a few views fake groups of low order.
 COVERAGE, LOW_ORDER_COVERAGE = (0.25, 0.1), (0.36, 0.25)
 RING_LIKE, RING_FOLDS = 0.6, range(5, 26)
@@ -50,7 +50,7 @@ class Run:
 
     sample: Sample
     model: Model
-    held_out: Posterior
+    held_out: PosePosterior
 
     @cached_property
     def log_likelihoods(self) -> Array:
@@ -79,7 +79,7 @@ class Run:
 
         Both are 1 for uniform views.
         """
-        views = self.held_out.likeliest()[0][particle_odds(self.held_out.evidence) > 0.5, :, 2]
+        views = self.held_out.rotations[particle_weights(self.held_out) > 0.5, 0, :, 2]
         depth = 3 * np.linalg.eigvalsh(views.T @ views / len(views))[0]
         return float(depth), float(np.quantile(direction_sampling(views, C1), 0.03))
 
@@ -97,7 +97,7 @@ class Run:
         """Whether the two suggest one group, or else give the images the same poses."""
         if self.suggestion and other.suggestion:
             return self.suggestion.group == other.suggestion.group
-        return _same_pose_share(self.held_out, other.held_out) > SAME_POSE_SHARE
+        return _same_pose_fraction(self.held_out, other.held_out) > SAME_POSE_FRACTION
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Searcher:
     sample: Sample
     seed: int
 
-    def free_run(self) -> tuple[Run, str | None]:
+    def run_in_c1(self) -> tuple[Run, str | None]:
         """The best run in C1, and what casts doubt on it, if anything does."""
         runs: list[Run] = []
         for stage, attempt in enumerate((self._fresh, self._fresh, self._released)):
@@ -126,7 +126,7 @@ class Searcher:
 
     def imposed(self, run: Run, group: PointGroup, frame: Array) -> Run:
         """Refine a run's map under a group whose axes a frame (3, 3) takes to the map's."""
-        rounds = marching(1, 4, 2 * BATCH) + SETTLE
+        rounds = frequency_marching(1, 4, 2 * BATCH) + FINAL_ITERATIONS
         return self.scored(self.fit(group, rounds, (), run.model.density.turned(frame)))
 
     def fit(
@@ -146,7 +146,7 @@ class Searcher:
 
     def _fresh(self, earlier: list[Run], key: tuple[int, int]) -> Run:
         batch = 2 * BATCH if earlier else BATCH
-        rounds = marching(FIRST_SHARE, ROUNDS, batch) + SETTLE
+        rounds = frequency_marching(FIRST_FRACTION, ROUNDS, batch) + FINAL_ITERATIONS
         run = self.scored(self.fit(C1, rounds, key))
         run.self_rotation.fits  # noqa: B018  # computed here, beside the other run
         return run
@@ -154,25 +154,29 @@ class Searcher:
     def _released(self, earlier: list[Run], key: tuple[int, int]) -> Run:
         """Impose T, O and I, or the folds of a ring, and release the best of those maps to C1."""
         run = earlier[key[1]]
-        rounds = marching(0.65, 24, BATCH)
+        rounds = frequency_marching(0.65, 24, BATCH)
         models = [self.fit(point_group(name), rounds, (*key, n)) for name in "TOI" for n in (0, 1)]
         if run.self_rotation.ring_share > RING_LIKE:
             ring = run.model.density.turned(run.self_rotation.ring_frame)
-            rounds = marching(1, 10, BATCH)
+            rounds = frequency_marching(1, 10, BATCH)
             models += [self.fit(point_group(f"C{n}"), rounds, key, ring) for n in RING_FOLDS]
         rows = self.sample.training[:: len(self.sample.training) // 200 + 1]
         best = max(models, key=lambda m: log_likelihoods(m.posterior(self.sample, rows, 0)).mean())
-        settled = self.fit(best.group, SETTLE, key, best.density)
-        return self.scored(self.fit(C1, marching(1, 12, 4 * BATCH) + SETTLE, key, settled.density))
+        settled = self.fit(best.group, FINAL_ITERATIONS, key, best.density)
+        return self.scored(
+            self.fit(
+                C1, frequency_marching(1, 12, 4 * BATCH) + FINAL_ITERATIONS, key, settled.density
+            )
+        )
 
 
-def _same_pose_share(first: Posterior, second: Posterior) -> float:
-    """The share of the clearer images whose two poses differ by one common turn or mirroring."""
+def _same_pose_fraction(first: PosePosterior, second: PosePosterior) -> float:
+    """Of the clearer images, those whose two poses differ by one common rotation or mirroring."""
     evidence = first.evidence + second.evidence
-    a, b = (own.likeliest()[0][evidence >= np.median(evidence)] for own in (first, second))
-    shares = []
+    a, b = (found.rotations[evidence >= np.median(evidence), 0] for found in (first, second))
+    fractions = []
     for hand in (1, -1):  # a mirrored map has the same images, with the viewing direction reversed
-        turns = ((a * (1, 1, hand)) @ b.transpose(0, 2, 1)).reshape(-1, 9)
-        near = turns @ turns.T > 1 + 2 * np.cos(np.radians(SAME_POSE_DEGREES))
-        shares.append(near.mean(axis=1).max())
-    return float(max(shares))
+        rotations = ((a * (1, 1, hand)) @ b.transpose(0, 2, 1)).reshape(-1, 9)
+        near = rotations @ rotations.T > 1 + 2 * np.cos(np.radians(SAME_POSE_DEGREES))
+        fractions.append(near.mean(axis=1).max())
+    return float(max(fractions))

@@ -27,7 +27,7 @@ class Header:
     """Where the `count` square sections of an MRC file lie.
 
     `pixel_size_angstrom` is None where the header has none. `axes` names the x (1), y (2) or z (3)
-    axis that sections, rows and columns run along.
+    axis that sections, rows and columns run along. `labels` has a line for each.
     """
 
     path: Path
@@ -37,6 +37,7 @@ class Header:
     offset: int
     pixel_size_angstrom: float | None
     axes: tuple[int, int, int]
+    labels: str
 
     @property
     def section_bytes(self) -> int:
@@ -65,8 +66,8 @@ def read_images(header: Header, indices: Array) -> Array:
     return images.astype(np.float32, copy=False)
 
 
-def read_volume(path: Path) -> tuple[Array, float | None]:
-    """A cubic map, gzipped or not, as float32 [z, y, x], and its pixel size in Å if it has one."""
+def read_volume(path: Path) -> tuple[Array, Header]:
+    """A cubic map, gzipped or not, as float32 [z, y, x], and its header."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             header = _parse_header(path, file.read(HEADER_DTYPE.itemsize))
@@ -83,12 +84,16 @@ def read_volume(path: Path) -> tuple[Array, float | None]:
     volume = data.reshape((header.box,) * 3)
     if sorted(header.axes) == [1, 2, 3]:
         volume = volume.transpose([header.axes.index(axis) for axis in (3, 2, 1)])
-    return volume.astype(np.float32, order="C"), header.pixel_size_angstrom
+    return volume.astype(np.float32, order="C"), header
 
 
-def write_volume(path: Path, volume: Array, pixel_size_angstrom: float) -> None:
-    data = volume.astype(np.float32, copy=False)
-    mrcfile.write(path, data, overwrite=True, voxel_size=pixel_size_angstrom)
+def write_volume(
+    path: Path, volume: Array, pixel_size_angstrom: float, labels: Iterable[str] = ()
+) -> None:
+    with mrcfile.new(path, volume.astype(np.float32, copy=False), overwrite=True) as file:
+        file.voxel_size = pixel_size_angstrom
+        for label in labels:
+            file.add_label(label)
 
 
 def write_stack(path: Path, batches: Iterable[Array], count: int, grid: Grid) -> None:
@@ -127,6 +132,7 @@ def _parse_header(path: Path, raw: bytes) -> Header:
         offset=HEADER_DTYPE.itemsize + extra,
         pixel_size_angstrom=float(f"{pixel_size:.7g}") if 0 < pixel_size < math.inf else None,
         axes=(int(fields["maps"]), int(fields["mapr"]), int(fields["mapc"])),
+        labels="".join(f"{label.decode('latin-1')}\n" for label in fields["label"] if label),
     )
 
 

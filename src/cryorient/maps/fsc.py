@@ -5,15 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import fft
 
 from cryorient.arrays import Array
-from cryorient.compute.lanes import kernel
-from cryorient.compute.threads import thread_count
+from cryorient.geometry import healpix_views
 from cryorient.imaging import Grid
+from cryorient.maps.shells import half_shell_products, in_shells, sector_directions, transform_of
 from cryorient.maps.volume import Map
 
 THRESHOLDS = {"0143": 0.143, "05": 0.5}
+# Bias leaks a little past the edge of the band that was aligned.
+SHELLS_PAST_ALIGNMENT = 2
+# Cones of 20° half-angle, 15° apart, put together from sectors of about 9°.
+DIRECTIONS, CONE_COSINE, SECTOR_CELLS = healpix_views(4)[:96], math.cos(math.radians(20)), 12
+# The very best and worst cones owe much to chance.
+DIRECTIONAL_QUANTILES = (0.03, 0.97)
 
 
 @dataclass(frozen=True)
@@ -46,77 +51,105 @@ class FscCurve:
         return self.grid.side_angstrom / shell if shell else 2 * self.grid.pixel_size_angstrom
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MapComparison:
     """How alike two maps are.
 
     Attributes:
         correlation: Pearson's, over the whole box.
+        products: (3, shells) the cross power, and the power of each map.
         fsc: in shells of rounded radius, as RELION has them.
         floored_fsc: in shells n ≤ r < n + 1, as cesped has them.
+        directional_fsc: (directions, shells) in cones around `DIRECTIONS`.
+        shared_resolution_angstrom: how far the images of both maps were aligned to a reference, if
+            they record it. The maps agree that far even if the images are noise.
     """
 
     correlation: float
+    products: Array
     fsc: FscCurve
     floored_fsc: FscCurve
+    directional_fsc: Array
+    shared_resolution_angstrom: float | None = None
+
+    def __repr__(self) -> str:
+        resolution = self.resolution_angstrom(0.143)
+        claim = f"{resolution:.2f} Å at FSC 0.143" if resolution else "no gold-standard resolution"
+        return f"<two maps: correlation {self.correlation:.4f}, {claim}>"
+
+    def resolution_angstrom(self, threshold: float) -> float | None:
+        """None where a shared reference alone could have produced it."""
+        resolution = self.fsc.resolution_angstrom(threshold)
+        return resolution if self._is_independent(resolution) else None
+
+    def directional_resolutions_angstrom(self) -> Array:
+        """(directions,) at FSC 0.143, within a cone around each (Tan and others 2017)."""
+        curves = (FscCurve(values, self.fsc.grid) for values in self.directional_fsc)
+        return np.array([curve.resolution_angstrom(0.143) for curve in curves])
+
+    def directional_range_angstrom(self) -> list[float | None] | None:
+        """The best and the worst of those. As with the overall figure, None claims nothing."""
+        if self.resolution_angstrom(0.143) is None:
+            return None
+        figures = np.quantile(self.directional_resolutions_angstrom(), DIRECTIONAL_QUANTILES)
+        return [figure if self._is_independent(figure) else None for figure in figures.tolist()]
 
     def summary(self) -> dict[str, Any]:
         """The correlation and resolutions, ready for JSON."""
         figures: dict[str, Any] = {"correlation": self.correlation}
         for name, threshold in THRESHOLDS.items():
-            figures[f"resolution_{name}_angstrom"] = self.fsc.resolution_angstrom(threshold)
-            figures[f"limited_by_nyquist_{name}"] = self.fsc.crossing(threshold) is None
+            resolution = figures[f"resolution_{name}_angstrom"] = self.resolution_angstrom(
+                threshold
+            )
+            at_nyquist = resolution is not None and self.fsc.crossing(threshold) is None
+            figures[f"limited_by_nyquist_{name}"] = at_nyquist
         return figures
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary and the curve."""
-        curve = {"frequency_per_angstrom": self.fsc.frequencies, "fsc": self.fsc.values}
-        return self.summary() | {name: values.tolist() for name, values in curve.items()}
+        """The summary, the range over directions, and the curve."""
+        return self.summary() | {
+            "aligned_resolution_angstrom": self.shared_resolution_angstrom,
+            "directional_range_angstrom": self.directional_range_angstrom(),
+            "frequency_per_angstrom": self.fsc.frequencies.tolist(),
+            "fsc": self.fsc.values.tolist(),
+        }
+
+    def _is_independent(self, resolution_angstrom: float) -> bool:
+        side, shared = self.fsc.grid.side_angstrom, self.shared_resolution_angstrom
+        return not shared or side / resolution_angstrom >= side / shared + SHELLS_PAST_ALIGNMENT
 
 
 def compare_maps(first: Map, second: Map, mask: Map | None = None) -> MapComparison:
     """Compare maps on one grid. A mask multiplies both, and the FSC is not corrected for it."""
-    grid = first.grid
-    sums = _masked_sums(first, second, mask)
-    rounded, floored = (_in_shells(sums, grid.box, halves_before) for halves_before in (1, 0))
+    grid, maps = first.grid, (first, second)
+    a, b = (transform_of(m.density if mask is None else m.density * mask.density) for m in maps)
+    by_sector = half_shell_products(a, b, SECTOR_CELLS)
+    sums = by_sector.sum(axis=1)
     # By Parseval's theorem, Pearson's r is the correlation over all frequencies but zero.
     pearson = float(_normalise(sums[:, 1:].sum(axis=1)))
-    curves = (FscCurve(_normalise(part), grid) for part in (rounded, floored))
-    return MapComparison(pearson, *curves)
+    # Where the images held nothing, maps agree on what their masks spread from other shells.
+    cutoff = max(own.cutoff_angstrom or 0 for own in maps)
+    has_data = np.arange(grid.box // 2 + 1) * cutoff <= grid.side_angstrom * (1 + 1e-3)
+    rounded, floored = in_shells(sums), in_shells(sums, floored=True)
+    aligned = [own.aligned_resolution_angstrom or 0 for own in maps]
+    return MapComparison(
+        pearson,
+        rounded,
+        FscCurve(_normalise(rounded) * has_data, grid),
+        FscCurve(_normalise(floored) * has_data, grid),
+        _in_cones(in_shells(by_sector)) * has_data,
+        max(aligned) if all(aligned) else None,
+    )
 
 
-def shell_products(first: Map, second: Map, mask: Map) -> Array:
-    """(3, shells) the cross power of two masked maps in rounded shells, and the power of each."""
-    return _in_shells(_masked_sums(first, second, mask), first.grid.box, 1)
-
-
-def _masked_sums(first: Map, second: Map, mask: Map | None) -> Array:
-    """Over half shells, from which either kind of shell is made."""
-    densities = (m.density if mask is None else m.density * mask.density for m in (first, second))
-    return _half_shell_sums(*(fft.rfftn(d, workers=thread_count()) for d in densities))
-
-
-def _in_shells(sums: Array, box: int, halves_before: int) -> Array:
-    shells = box // 2 + 1
-    padded = np.pad(sums, ((0, 0), (halves_before, 0)))
-    return padded[:, : 2 * shells].reshape(3, shells, 2).sum(axis=2)
+def _in_cones(by_sector: Array) -> Array:
+    """The FSC (directions, shells) from products (3, sectors, shells)."""
+    cones = np.abs(DIRECTIONS @ sector_directions(SECTOR_CELLS).T) > CONE_COSINE
+    # A cone holds few samples of one shell, so its neighbours count too.
+    scaled = by_sector / np.maximum(np.sqrt(by_sector[1:].sum(axis=1).prod(axis=0)), 1e-300)
+    padded = np.pad(cones @ scaled, ((0, 0), (0, 0), (1, 1)), "edge")
+    return _normalise(padded[..., :-2] + padded[..., 1:-1] + padded[..., 2:])
 
 
 def _normalise(sums: Array) -> Array:
     return sums[0] / np.maximum(np.sqrt(sums[1] * sums[2]), np.finfo(float).tiny)
-
-
-@kernel
-def _half_shell_sums(first: Array, second: Array) -> Array:
-    box = len(first)
-    sums = np.zeros((3, 2 * box + 2))
-    for z, y in np.ndindex(box, box):
-        across = min(z, box - z) ** 2 + min(y, box - y) ** 2
-        for x in range(first.shape[2]):
-            a, b = complex(first[z, y, x]), complex(second[z, y, x])
-            copies = 1.0 if x == 0 or 2 * x == box else 2.0
-            shell = int(2 * math.sqrt(across + x * x) + 1e-9)
-            sums[0, shell] += copies * a.real * b.real + copies * a.imag * b.imag
-            sums[1, shell] += copies * a.real * a.real + copies * a.imag * a.imag
-            sums[2, shell] += copies * b.real * b.real + copies * b.imag * b.imag
-    return sums

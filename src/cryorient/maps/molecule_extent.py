@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import fft, ndimage
+from scipy import ndimage
 
 from cryorient.arrays import Array
 from cryorient.compute.lanes import WIDTH
 from cryorient.imaging import Grid, distance_from_centre, soft_edge
 from cryorient.maps.projection import padded_transform, slices
-from cryorient.maps.volume import Map, fourier_radii
+from cryorient.maps.shells import shell_products, shell_sizes, transform_of
+from cryorient.maps.volume import Map
 
 LOCATING_BOX, LARGEST_BOX = 48, 128
 # The molecule is what stands clear of the noise, by a level within these shares of its peak.
@@ -114,9 +115,9 @@ class Subject:
         if window.sum() < FEWEST_SOLVENT_VOXELS:
             return np.zeros(len(radii))
         solvent = (density - np.average(density, weights=window)) * window
-        power = np.abs(fft.rfftn(solvent)) ** 2 * (self.mask**2).sum() / (window**2).sum()
-        shell = np.rint(fourier_radii(box)).astype(int).ravel()
-        means = np.bincount(shell, power.ravel()) / np.maximum(np.bincount(shell), 1)
+        transform = transform_of(solvent.astype(np.float32))
+        means = shell_products(transform, transform)[0] / shell_sizes(box)
+        means *= (self.mask**2).sum() / (window**2).sum()
         return np.interp(radii, np.arange(len(means)), means)
 
 

@@ -8,7 +8,7 @@ from scipy import fft
 
 from cryorient.arrays import Array
 from cryorient.compute.threads import thread_count
-from cryorient.maps.fsc import FscCurve, compare_maps, shell_products
+from cryorient.maps.fsc import FscCurve, MapComparison, compare_maps
 from cryorient.maps.volume import Map, fourier_radii
 
 RANDOMISE_BELOW_FSC = 0.8
@@ -33,24 +33,23 @@ class HalfMaps:
         return Map((self.first.density + self.second.density) / 2, self.mask.pixel_size_angstrom)
 
     @cached_property
-    def _products(self) -> Array:
-        return shell_products(self.first, self.second, self.mask)
+    def masked(self) -> MapComparison:
+        return compare_maps(self.first, self.second, self.mask)
 
     @property
     def signal(self) -> Array:
         """(shells,) the power that the masked halves share."""
-        return self._products[0].clip(0)
+        return self.masked.products[0].clip(0)
 
     @property
     def noise(self) -> Array:
         """(shells,) the power of the noise in their masked mean."""
-        cross, first, second = self._products
+        cross, first, second = self.masked.products
         return np.maximum((first + second - 2 * cross) / 4, 1e-30)
 
-    @cached_property
+    @property
     def masked_fsc(self) -> FscCurve:
-        cross, first, second = self._products
-        return FscCurve(cross / np.maximum(np.sqrt(first * second), 1e-30), self.mask.grid)
+        return self.masked.fsc
 
     @cached_property
     def unmasked_fsc(self) -> FscCurve:
@@ -94,7 +93,7 @@ class HalfMaps:
 
     def scale_to(self, reference: "HalfMaps") -> Array:
         """(shells,) the factors that bring this molecule to the reference's amplitudes."""
-        shared = shell_products(self.mean, reference.mean, self.mask)[0]
+        shared = compare_maps(self.mean, reference.mean, self.mask).products[0]
         reliable = _before(self.fsc, RELIABLE_FSC) & _before(reference.fsc, RELIABLE_FSC)
         shells = np.flatnonzero(reliable & (shared > 0) & (reference.signal > 0))
         shells = shells[shells > 0]

@@ -1,6 +1,7 @@
 """`Map`: a cubic density map with its pixel size."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,23 @@ from cryorient.imaging import Grid, resample
 from cryorient.io.mrc import read_stack_header, read_volume, write_volume
 from cryorient.io.outputs import staged
 
+# What a map keeps in the labels of its MRC header.
+_RECORDED = ("aligned_resolution_angstrom", "cutoff_angstrom")
+
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """Density (box, box, box) as float32 [z, y, x], centred on index box // 2."""
+    """Density (box, box, box) as float32 [z, y, x], centred on index box // 2.
+
+    Attributes:
+        aligned_resolution_angstrom: how far its images were aligned to a reference, if known.
+        cutoff_angstrom: beyond which its images held nothing, if that is short of Nyquist.
+    """
 
     density: Array
     pixel_size_angstrom: float
+    aligned_resolution_angstrom: float | None = None
+    cutoff_angstrom: float | None = None
 
     def __repr__(self) -> str:
         return f"<map of {self.grid}>"
@@ -30,7 +41,11 @@ class Map:
 
     def resampled(self, grid: Grid) -> "Map":
         density = resample(self.density, self.grid, grid, dimensions=3)
-        return Map(np.ascontiguousarray(density), grid.pixel_size_angstrom)
+        return replace(
+            self,
+            density=np.ascontiguousarray(density),
+            pixel_size_angstrom=grid.pixel_size_angstrom,
+        )
 
     def filtered(self, gain_by_shell: Array) -> "Map":
         """Scale the transform by a gain, given at radii 0, 1, 2, ... and zero beyond the last."""
@@ -41,7 +56,7 @@ class Map:
         gain = fine_gain.astype(np.float32)[(8 * fourier_radii(box) + 0.5).astype(np.int32)]
         transform = fft.rfftn(self.density, workers=thread_count())
         density = fft.irfftn(transform * gain, self.density.shape, workers=thread_count())
-        return Map(density, self.pixel_size_angstrom)
+        return replace(self, density=density)
 
     def turned(self, frame: Array, centre_angstrom: Array | tuple[float, ...] = (0, 0, 0)) -> "Map":
         """The map whose point x is point `frame @ x + centre_angstrom` of this one."""
@@ -73,7 +88,9 @@ class Map:
 
     def write(self, path: Path) -> None:
         """Write straight to a path. `save` is the safe way."""
-        write_volume(path, self.density, self.pixel_size_angstrom)
+        records = {name: getattr(self, name) for name in _RECORDED}
+        labels = [f"cryorient {name} {value:.6g}" for name, value in records.items() if value]
+        write_volume(path, self.density, self.pixel_size_angstrom, labels)
 
 
 def read_map(
@@ -83,7 +100,8 @@ def read_map(
     fallback_angstrom: float | None = None,
 ) -> Map:
     """Read an MRC map. The pixel size is the one given, else the header's, else the fallback."""
-    density, in_header = read_volume(Path(path))
+    density, header = read_volume(Path(path))
+    in_header = header.pixel_size_angstrom
     size = (
         pixel_size_angstrom if pixel_size_angstrom is not None else in_header or fallback_angstrom
     )
@@ -91,7 +109,10 @@ def read_map(
         raise InputError(f"{path}: its header has no pixel size; supply --pixel-size")
     if not np.isfinite(density).all():
         raise InputError(f"{path}: holds NaN or infinite values")
-    return Map(density, Grid(len(density), size).pixel_size_angstrom)
+    pattern = rf"cryorient ({'|'.join(_RECORDED)}) (\d+\.?\d*)\s"
+    scale = size / in_header if in_header else 1
+    records = {name: scale * float(value) for name, value in re.findall(pattern, header.labels)}
+    return Map(density, Grid(len(density), size).pixel_size_angstrom, **records)
 
 
 def holds_a_map(path: Path) -> bool:
@@ -121,6 +142,6 @@ def read_mask(path: PathArg, grid: Grid, same_box_suffices: bool = False) -> Map
 
 
 def fourier_radii(box: int) -> Array:
-    """The float32 radius, in cycles a box, of each sample of a cube's `rfftn`."""
+    """The float32 radius, in Fourier pixels, of each sample of a cube's `rfftn`."""
     squares = (fft.fftfreq(box, 1 / box).round() ** 2).astype(np.float32)
     return np.sqrt(squares[:, None, None] + squares[:, None] + squares[: box // 2 + 1])

@@ -8,7 +8,7 @@ import numpy as np
 from cryorient.arrays import Array
 from cryorient.compute.cluster import map_shares
 from cryorient.compute.progress import Advance
-from cryorient.compute.threads import blas_threads, joined, split
+from cryorient.compute.threads import joined, split
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.particles import Particles
@@ -40,7 +40,6 @@ class FunctionEstimator:
         self.predictor, self.trainer, self.preprocessing = predictor, trainer, preprocessing
         self.symmetry = symmetry
 
-    @blas_threads()
     def fit(self, particles: Particles) -> Self:
         if self.trainer is not None:
             images, _ = ParticleImages(particles, self.preprocessing), particles.poses
@@ -53,7 +52,6 @@ class FunctionEstimator:
             raise InputError("there is no predictor: a trainer must return a function of images")
         images = ParticleImages(particles, self.preprocessing)
 
-        @blas_threads()
         def predict_share(rows: Array, advance: Advance) -> Sequence[Array]:
             parts = []
             for batch, usable in map(images.read_images, split(rows, IMAGES_PER_CALL)):

@@ -1,62 +1,120 @@
-"""The likelihood estimator: compute the posterior over poses from a reconstructed map."""
+"""The likelihood estimator: compute the posterior over poses from a reconstructed map.
+
+`fit` is one maximisation step, and `predict` one expectation step. docs/poses.md has the method.
+"""
 
 import logging
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from cryorient.alignment.adaptation import adapt
-from cryorient.alignment.model import LikelihoodModel
-from cryorient.alignment.plan import THOROUGH
-from cryorient.alignment.prediction import predict_poses
-from cryorient.alignment.search import IMAGES_PER_TASK
+from cryorient.alignment.adaptation import adapt, with_fitting_sign
+from cryorient.alignment.engine import align
+from cryorient.alignment.grid_posterior import grid_posterior
+from cryorient.alignment.image_model import ImageModel
+from cryorient.alignment.origin_prior import OriginPrior
+from cryorient.alignment.posterior import PosePosterior
+from cryorient.alignment.search import LocalSearch, align_globally
 from cryorient.arrays import Array
 from cryorient.compute.memory import require_memory
-from cryorient.compute.threads import parallel_map, pieces
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group, so3_grid
+from cryorient.geometry.coverage import missing_views
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.projection import transform_bytes
 from cryorient.particles import Particles
+from cryorient.particles.sources import ParticleSource
 from cryorient.poses.distribution import PoseDistribution
 from cryorient.poses.estimator import StoredEstimator
-from cryorient.refinement.training import fit_model
+from cryorient.reconstruction.weighted_poses import WeightedPoses
+from cryorient.refinement.gold_standard import made_independent
+from cryorient.refinement.maximisation import fit_model
+from cryorient.refinement.misfits import find_misfits
+from cryorient.refinement.model import LikelihoodModel
 
 log = logging.getLogger(__name__)
 
 USUAL_RANGE_DEGREES, WIDEST_RANGE_DEGREES = 15.0, 45.0
+# Poses count as independent if a shared reference reached no further than this fraction of the
+# resolved band, as in any gold-standard refinement from a first map.
+HARMLESS_SHARED_FRACTION = 0.75
 
 
 class LikelihoodEstimator(StoredEstimator):
     """Aligns images to a map that it reconstructs from the training particles.
 
     Args:
-        symmetry: the point group that the training poses are in.
+        symmetry: of the training poses. By default the one that their table records, or C1.
+        force_symmetry: impose it even if the images clearly lack it, which is otherwise refused.
         box: resample the training images to this many pixels. The default is their own.
         seed: for the split into half sets, where the table has none.
 
     Attributes:
         model_: what `fit` learnt.
+        misfits_: the micrographs or stacks that fit the other half's map far worse than the rest.
+        missing_views_: in words, if the training views leave a gap.
     """
 
     method: ClassVar[str] = "likelihood"
     model_: LikelihoodModel
+    misfits_: tuple[str, ...] = ()
+    missing_views_: str | None = None
 
     def __init__(
-        self, symmetry: str | PointGroup = "C1", *, box: int | None = None, seed: int = 0
+        self,
+        symmetry: str | PointGroup | None = None,
+        *,
+        force_symmetry: bool = False,
+        box: int | None = None,
+        seed: int = 0,
     ) -> None:
-        self.symmetry, self.box, self.seed = symmetry, box, seed
+        self.symmetry, self.force_symmetry, self.box, self.seed = (
+            symmetry,
+            force_symmetry,
+            box,
+            seed,
+        )
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "model_"):
+            return "<likelihood estimator, not fitted>"
+        model = self.model_
+        resolution = model.grid.side_angstrom / model.resolved_radius
+        return f"<likelihood model of {model.grid} in {model.symmetry}, to {resolution:.1f} Å>"
+
+    @classmethod
+    def of(cls, model: LikelihoodModel) -> Self:
+        estimator = cls(model.symmetry.name)
+        estimator.model_ = model
+        return estimator
 
     def fit(self, particles: Particles) -> Self:
-        group = point_group(self.symmetry)
-        self.model_ = fit_model(particles, group, self.box, self.seed)
+        """Poses that record a shared reference are first refined with the half sets apart."""
+        poses = particles.poses
+        group = point_group(self.symmetry or particles.known_symmetry or "C1")
+        if not poses.matches:
+            raise InputError(f"{particles.path}: its poses mean nothing: {poses.why_no_match}")
+        images = ParticleSource.of(particles, particles.grid.with_box(self.box))
+        half, weighted = particles.halves(self.seed), WeightedPoses.of(poses)
+        model = fit_model(images, weighted, half, group, check_symmetry=not self.force_symmetry)
+        images.reader.report_unusable("left out")
+        particles.require_sign()
+        shared_radius = images.grid.side_angstrom / (poses.aligned_resolution_angstrom or np.inf)
+        if shared_radius > HARMLESS_SHARED_FRACTION * model.resolved_radius:
+            log.info("Both half sets were aligned to one reference: refining them apart")
+            model = made_independent(images.cached(), model, weighted, half).model
+        self.model_ = model.finished()
+        self.misfits_ = tuple(find_misfits(particles, poses, half, group))
+        self.missing_views_ = missing_views(poses.rotations[:, :, 2], group)
         return self
 
     def predict(self, particles: Particles) -> Poses:
         """Each image's rotation and origin, the chance that it is within 5°, and its score."""
-        self._require_memory(0, particles, "use a model trained with a smaller --box")
-        return _noting_mismatch(predict_poses(self.model_, particles), particles)
+        images, model, origins = self._adapted(particles)
+        found = align_globally(images, particles.storage_order, model, origins, title="Predicting")
+        return _poses(found, model, particles)
 
     def refine(self, particles: Particles, range_degrees: float = USUAL_RANGE_DEGREES) -> Poses:
         """Polish the particles' own rotations, and find their origins afresh.
@@ -70,14 +128,13 @@ class LikelihoodEstimator(StoredEstimator):
                 "`predict` searches all rotations"
             )
         starts, rows = particles.poses, particles.storage_order
-        self._require_memory(0, particles, "use a model trained with a smaller --box")
-        search, prior = adapt(self.model_, particles)
-        found = search.align_all("Refining", rows, prior, search.around(starts, range_degrees))
-        search.reader.report_unusable("given zero confidence")
-        refined, kept = search.as_poses(found[np.argsort(rows)]), search.reader.unusable
-        refined.rotations[kept] = starts.rotations[kept]
-        refined.origins_angstrom[kept] = starts.origins_angstrom[kept]
-        return _noting_mismatch(refined, particles)
+        images, model, origins = self._adapted(particles)
+        search = LocalSearch(origins, starts, range_degrees)
+        found = align(images, rows, model, search, title="Refining")
+        kept = ~found.usable
+        found.rotations[kept, 0] = starts.rotations[rows[kept]]
+        found.origins_angstrom[kept, 0] = starts.origins_angstrom[rows[kept]]
+        return _poses(found, model, particles)
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
@@ -90,31 +147,11 @@ class LikelihoodEstimator(StoredEstimator):
         if order < 2:
             raise InputError(f"the grid order must be at least 2, not {order}")
         rotations = so3_grid(order, "C1" if expand_symmetry else self.model_.symmetry)
-        views, psi_count = rotations.shape[:2]
-        self._require_memory(
-            4 * len(particles) * views * psi_count, particles, "pass fewer particles at a time"
-        )
-        search, prior = adapt(self.model_, particles)
-        grid = search.coarse_grid(
-            search.profile.plan_grid(THOROUGH, 2**order), rotations[:, 0, :, 2], psi_count
-        )
-        probabilities = np.zeros((len(particles), views * psi_count), np.float32)
-
-        def fill(piece: slice) -> None:
-            spectra = search.read(np.arange(piece.start, piece.stop))
-            shifts = search.trial_shifts(spectra, prior, grid.plan)
-            for out, spectrum, own in zip(probabilities[piece], spectra, shifts, strict=True):
-                # Each shift counts as an image, so that the best does not hide the others.
-                copies = np.repeat(spectrum[None], len(own), axis=0)
-                total = np.full(1, -np.inf, np.float32)
-                for cells in grid.score(copies, list(own[:, None])):
-                    total = np.logaddexp(total, np.logaddexp.reduce(cells.scores[:, :, 0]))
-                total = np.swapaxes(total, 1, 2).ravel()[: len(out)]
-                out[:] = np.exp(np.maximum(total - total.max(), -80))
-                out /= out.sum(dtype=float)
-
-        parallel_map(fill, pieces(len(particles), IMAGES_PER_TASK))
-        search.reader.report_unusable("given the prior distribution")
+        needed = 4 * len(particles) * rotations[..., 0, 0].size
+        require_memory(needed, f"{particles.path}: the search", "pass fewer particles at a time")
+        images, model, origins = self._adapted(particles)
+        probabilities, usable = grid_posterior(images, model, origins, rotations, 2**order)
+        particles.report_unusable(~usable, "given the prior distribution")
         return PoseDistribution(rotations.reshape(-1, 3, 3), probabilities)
 
     def to_dict(self) -> dict[str, Any]:
@@ -122,11 +159,13 @@ class LikelihoodEstimator(StoredEstimator):
         return {
             "method": self.method,
             "symmetry": model.symmetry.name,
-            "box": model.grid.box,
-            "pixel_size_angstrom": model.grid.pixel_size_angstrom,
+            **asdict(model.grid),
             "reference_resolution_angstrom": FscCurve(model.fsc, model.grid).resolution_angstrom(
                 0.143
             ),
+            "directional_range_angstrom": model.halves.masked.directional_range_angstrom(),
+            "missing_views": self.missing_views_,
+            "misfits": list(self.misfits_),
             "origin_range_angstrom": model.origins.range_angstrom,
         }
 
@@ -135,25 +174,31 @@ class LikelihoodEstimator(StoredEstimator):
 
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
-        model = LikelihoodModel.from_stored(settings, arrays)
-        estimator = cls(model.symmetry.name)
-        estimator.model_ = model
-        return estimator
+        return cls.of(LikelihoodModel.from_stored(settings, arrays))
 
-    def _require_memory(self, result_bytes: int, particles: Particles, remedy: str) -> None:
+    def _adapted(self, particles: Particles) -> tuple[ParticleSource, ImageModel, OriginPrior]:
+        trained = self.model_
         require_memory(
-            transform_bytes(self.model_.grid.box) + result_bytes,
+            transform_bytes(trained.grid.box),
             f"{particles.path}: the search",
-            remedy,
+            "use a model trained with a smaller --box",
         )
+        images = ParticleSource.of(particles, trained.grid, trained.band)
+        model = trained.image_model(trained.reference)
+        images = with_fitting_sign(images, model, trained.origins)
+        return images, *adapt(images, particles.storage_order, model, trained.origins)
 
 
-def _noting_mismatch(poses: Poses, particles: Particles) -> Poses:
+def _poses(found: PosePosterior, model: ImageModel, particles: Particles) -> Poses:
+    """In the table's order, from a posterior in that of the stacks."""
+    order = np.argsort(particles.storage_order)
+    particles.report_unusable(~found.usable[order], "given zero confidence")
+    poses = found.to_poses(model.references[0].group, model.side_angstrom / model.radius)[order]
     if not poses.matches:
         log.warning(
-            "%s: no match: only %.1f%% of the images clearly show the model's molecule, so these "
-            "poses mean nothing, and a map made from them would only resemble the reference",
+            "%s: %s, so these poses mean nothing, and a map made from them would only resemble "
+            "the reference",
             particles.path,
-            100 * poses.clear_share,
+            poses.why_no_match,
         )
     return poses

@@ -25,7 +25,12 @@ METHODS = ("likelihood", "image2sphere")
 
 
 def new_estimator(
-    method: Method, symmetry: PointGroup, box: int | None, seed: int, options: Mapping[str, Any]
+    method: Method,
+    symmetry: PointGroup,
+    box: int | None,
+    seed: int,
+    options: Mapping[str, Any],
+    force_symmetry: bool = False,
 ) -> Any:
     """An estimator to fit. `options` that are not None replace a network's settings."""
     options = _given(options)
@@ -38,9 +43,12 @@ def new_estimator(
         return network_estimator(network, symmetry, box, seed, options)
     _require_no_network_options(options)
     if isinstance(method, str):
-        return LikelihoodEstimator(symmetry, box=box, seed=seed)
+        return LikelihoodEstimator(symmetry, force_symmetry=force_symmetry, box=box, seed=seed)
     if isinstance(method, PoseModel):
-        return _configured_copy(method, symmetry, box, seed)
+        estimator = _configured_copy(method, symmetry, box, seed)
+        if force_symmetry and isinstance(estimator, LikelihoodEstimator):
+            estimator.force_symmetry = True
+        return estimator
     return FunctionEstimator(
         trainer=method, preprocessing=Preprocessing(box=box), symmetry=symmetry
     )

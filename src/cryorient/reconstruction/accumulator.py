@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import fft
 
 from cryorient.arrays import Array
 from cryorient.compute.devices import CPU, Device
@@ -26,29 +27,56 @@ from cryorient.compute.lanes import (
     spread,
     tasks,
 )
-from cryorient.compute.threads import parallel_map, pieces, thread_count
+from cryorient.compute.threads import parallel_map, split, thread_count
+from cryorient.geometry import PointGroup
 from cryorient.imaging import Grid
-from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
+from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT
+from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.maps.projection import PADDING
+from cryorient.maps.volume import Map
+from cryorient.reconstruction.inversion import (
+    CHANNELS,
+    MARGIN,
+    RELION_WEIGHT_FLOOR,
+    invert,
+    mean_shell_weights,
+    sample_sums,
+)
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 
-CHANNELS = 4  # real, imaginary, weight, and one unused so that a pair of voxels is one vector
-MARGIN = 7  # voxels that a tile reaches from its centre, with magnification and interpolation
 BLOCK = 16  # at least 2·MARGIN, so that layers of blocks two apart never touch
-LOOK_AHEAD = 8
+LOOK_AHEAD = 8  # tiles
 
 
 class Insertion(NamedTuple):
-    """The arguments of `FourierSums.insert`, in float32, with planes onto the padded grid."""
+    """The transforms of a batch, and for each pose that is inserted, in float32:
 
-    spectra: Array
+    Attributes:
+        images: (poses,) its image in the batch.
+        planes: (poses, 3, 2) from an image's frequencies to the padded grid's.
+        origins: (poses, 2) in fractions of the box.
+        weights: (poses, 2) the factors of the data and of c².
+    """
+
+    transforms: Array
     frequencies: Array
+    images: Array
     planes: Array
     origins: Array
     weights: Array
 
 
-class FourierSums:
-    """Σ w·c·F and Σ w·c² over the images inserted so far.
+def grid_holding(grid: Grid, radius: float) -> Grid:
+    """The same field of view, on no more voxels than a radius in Fourier pixels needs."""
+    half_box = fft.next_fast_len(max(math.ceil(min(radius, grid.box)) + 1, 4), real=True)
+    return grid.with_box(2 * half_box) if 2 * half_box < grid.box else grid
+
+
+class Accumulator:
+    """Σ w·a·c·F and Σ w·a²·c² over the poses inserted so far, of weight w and scale factor a.
+
+    Their quotient is the least-squares map (Scheres 2012, equation 3). A fourth channel sums the
+    power of the data, which bounds the noise.
 
     `voxels[z, y, x]` holds frequency (x − MARGIN, y − centre, z − centre) of the padded transform.
     A tile whose centre has x < 0 goes in whole as its Friedel mate, so a little lands at x ≤ 0.
@@ -68,77 +96,103 @@ class FourierSums:
     def bytes_needed(cls, box: int) -> int:
         return 4 * math.prod(cls.shape(box))
 
-    def insert(
-        self, spectra: Array, disc: FourierDisc, planes: Array, origins: Array, weights: Array
-    ) -> None:
-        """Add n images. On a GPU, several threads may do so at once.
+    def add(self, batch: FourierBatch, poses: WeightedPoses) -> None:
+        """Insert each image in all of its poses. On a GPU, several threads may do so at once.
 
-        Args:
-            spectra: from `FourierReader`, on `disc`.
-            planes: (n, 3, 2) matrices that take an image's frequencies to the map's.
-            origins: (n, 2), as fractions of the box.
-            weights: (n,). Images of weight zero cost nothing.
+        The batch may have finer pixels than the grid, with the same field of view.
         """
-        planes = np.ascontiguousarray(PADDING * planes, np.float32)
-        origins, weights = (np.ascontiguousarray(a, np.float32) for a in (origins, weights))
-        centres = disc.frequencies.mean(axis=2)
-        images = np.flatnonzero(weights)
-        batch = Insertion(spectra, disc.frequencies, planes, origins, weights)
-        if self._device is not CPU:
-            count = len(images) * len(disc)
-            arguments = (self.voxels, batch, images, centres, self.grid.box)
-            self._device.run(_insert_unsorted, count, *arguments)
-            return
-        blocks = -(-len(self.voxels) // BLOCK)
-        parts = [images[piece] for piece in pieces(len(images), len(images) // thread_count() + 1)]
-        sort = partial(_sort_tiles, planes, centres, self.centre, self.grid.box, blocks)
-        sorted_parts = parallel_map(sort, parts)
+        chosen = np.nonzero(poses.weights * batch.usable[:, None])
+        weights, scales = poses.weights[chosen], poses.scales[chosen]
+        planes = PADDING * poses.rotations[chosen][:, :, :2] @ batch.magnifications[chosen[0]]
+        origins = poses.origins_angstrom[chosen] / self.grid.side_angstrom % 1
+        factors = np.stack([weights * scales, weights * scales**2], axis=1)
+        floats = (np.ascontiguousarray(a, np.float32) for a in (planes, origins, factors))
+        images = np.ascontiguousarray(chosen[0])
+        insertion = Insertion(batch.transforms, batch.disc.frequencies, images, *floats)
+        centres = batch.disc.frequencies.mean(axis=2)
+        if self._device is CPU:
+            self._insert_sorted(insertion, centres)
+        else:
+            arguments = (self.voxels, insertion, centres, self.grid.box)
+            self._device.run(_insert_unsorted, len(images) * len(centres), *arguments)
+
+    def _insert_sorted(self, insertion: Insertion, centres: Array) -> None:
+        count, blocks = len(insertion.images), -(-len(self.voxels) // BLOCK)
+        sort = partial(_sort_tiles, insertion.planes, centres, self.centre, self.grid.box, blocks)
+        sorted_parts = parallel_map(sort, split(np.arange(count), count // thread_count() + 1))
         if not sorted_parts:
             return
         tiles = np.concatenate([tiles for tiles, _ in sorted_parts])
         offsets = np.cumsum([0] + [len(tiles) for tiles, _ in sorted_parts[:-1]])
         starts = np.array([starts for _, starts in sorted_parts]) + offsets[:, None]
-        insert_layer = partial(_insert_layer, self.voxels, batch, tiles, starts, blocks)
+        insert_layer = partial(_insert_layer, self.voxels, insertion, tiles, starts, blocks)
         fullest_first = sorted(range(blocks), key=lambda z: abs((z + 0.5) * BLOCK - self.centre))
         for parity in (0, 1):
             parallel_map(insert_layer, [z for z in fullest_first if z % 2 == parity])
 
-    def to_host(self) -> "FourierSums":
-        """Leave the GPU, as all but `insert` needs."""
+    def solve(
+        self,
+        group: PointGroup,
+        prior: Array | None = None,
+        weight_floor: float = RELION_WEIGHT_FLOOR,
+    ) -> Map:
+        """The map of folded sums.
+
+        Args:
+            prior: (shells,) 1/τ², which is added to the weights. See `prior_for`.
+            weight_floor: no voxel is divided by less than this times its shell's mean weight.
+        """
+        floors = weight_floor * len(group) * mean_shell_weights(self.voxels, self.grid.box)
+        prior = 0 * floors if prior is None else prior[: len(floors)]
+        return Map(
+            invert(self.voxels, self.grid.box, group, prior, floors), self.grid.pixel_size_angstrom
+        )
+
+    def prior_for(self, signal_to_noise: Array, group: PointGroup) -> Array:
+        """1/τ² (shells,) for a map that is expected to have this ratio in each shell."""
+        weights = len(group) * mean_shell_weights(self.voxels, self.grid.box)
+        return weights / np.maximum(signal_to_noise[: len(weights)], 1e-9)
+
+    def sample(self, points: Array) -> Array:
+        """(4, 16·n) the folded sums at points (3, 16·n), in Fourier pixels."""
+        return sample_sums(self.voxels, np.float32(PADDING) * points)
+
+    def to_host(self) -> "Accumulator":
+        """Leave the GPU, as all but `add` needs."""
         self.voxels, self._device = self._device.get(self.voxels), CPU
         return self
 
     def fold(self) -> None:
         """After the last insertion, add what lies at x ≤ 0 to its Friedel mate. Call it once."""
-        mates = self.voxels[::-1, ::-1, MARGIN::-1] * np.array([1, -1, 1, 0], np.float32)
+        mates = self.voxels[::-1, ::-1, MARGIN::-1] * np.array([1, -1, 1, 1], np.float32)
         self.voxels[:, :, MARGIN : 2 * MARGIN + 1] += mates
 
 
 @inline
 def _tile_centre(
-    planes: Array, centres: Array, image: int, tile: int, box: int
+    planes: Array, centres: Array, pose: int, tile: int, box: int
 ) -> tuple[float, float, float, bool]:
     """Its x, y and z, and whether it is still in the transform after magnification."""
     u, v = centres[tile, 0], centres[tile, 1]
-    x = planes[image, 0, 0] * u + planes[image, 0, 1] * v
-    y = planes[image, 1, 0] * u + planes[image, 1, 1] * v
-    z = planes[image, 2, 0] * u + planes[image, 2, 1] * v
+    x = planes[pose, 0, 0] * u + planes[pose, 0, 1] * v
+    y = planes[pose, 1, 0] * u + planes[pose, 1, 1] * v
+    z = planes[pose, 2, 0] * u + planes[pose, 2, 1] * v
     return x, y, z, x * x + y * y + z * z < (box + MARGIN) ** 2
 
 
 @kernel
 def _sort_tiles(
-    planes: Array, centres: Array, centre: int, box: int, blocks: int, images: Array
+    planes: Array, centres: Array, centre: int, box: int, blocks: int, poses: Array
 ) -> tuple[Array, Array]:
-    """Counting sort: (image, tile) pairs in order of block, and where each block starts.
+    """Counting sort: (pose, tile) pairs in order of block, and where each block starts.
 
     The tile number is inverted bitwise where the tile goes in as its Friedel mate.
     """
     outside = blocks**3
-    keys = np.empty((len(images), len(centres)), np.int32)
-    for n, image in enumerate(images):
+    keys = np.empty((len(poses), len(centres)), np.int32)
+    for n, pose in enumerate(poses):
         for tile in range(len(centres)):
-            x, y, z, inside = _tile_centre(planes, centres, image, tile, box)
+            x, y, z, inside = _tile_centre(planes, centres, pose, tile, box)
             sign = -1 if x < 0 else 1
             row = int(centre + sign * z) // BLOCK * blocks + int(centre + sign * y) // BLOCK
             block = row * blocks + int(sign * x) // BLOCK
@@ -148,11 +202,11 @@ def _sort_tiles(
         starts[key // 2 + 2] += 1
     starts = np.cumsum(starts)
     tiles = np.empty((keys.size, 2), np.int32)
-    for n, image in enumerate(images):
+    for n, pose in enumerate(poses):
         for tile in range(len(centres)):
             block, flipped = divmod(keys[n, tile], 2)
             place = starts[block + 1]
-            tiles[place, 0], tiles[place, 1] = image, ~tile if flipped else tile
+            tiles[place, 0], tiles[place, 1] = pose, ~tile if flipped else tile
             starts[block + 1] += 1
     return tiles, starts
 
@@ -165,42 +219,42 @@ def _insert_layer(
         for part in range(len(starts)):
             for entry in range(starts[part, block], starts[part, block + 1]):
                 coming = min(entry + LOOK_AHEAD, len(tiles) - 1)
-                image, tile = tiles[coming, 0], max(tiles[coming, 1], ~tiles[coming, 1])
+                pose, tile = tiles[coming, 0], max(tiles[coming, 1], ~tiles[coming, 1])
                 for plane in range(3):
-                    prefetch(batch.spectra, (image, tile, plane))
-                prefetch(batch.spectra, (image, tile, WEIGHT, WIDTH - 1))
-                image, tile = tiles[entry, 0], tiles[entry, 1]
-                _insert_tile(grid, batch, image, max(tile, ~tile), tile < 0)
+                    prefetch(batch.transforms, (batch.images[pose], tile, plane))
+                prefetch(batch.transforms, (batch.images[pose], tile, WEIGHT, WIDTH - 1))
+                pose, tile = tiles[entry, 0], tiles[entry, 1]
+                _insert_tile(grid, batch, pose, max(tile, ~tile), tile < 0)
 
 
 @kernel
-def _insert_unsorted(
-    count: int, grid: Array, batch: Insertion, images: Array, centres: Array, box: int
-) -> None:
+def _insert_unsorted(count: int, grid: Array, batch: Insertion, centres: Array, box: int) -> None:
     for task in tasks(count):
-        image, tile = images[task // len(centres)], task % len(centres)
-        x, _, _, inside = _tile_centre(batch.planes, centres, image, tile, box)
+        pose, tile = divmod(task, len(centres))
+        x, _, _, inside = _tile_centre(batch.planes, centres, pose, tile, box)
         if inside:
-            _insert_tile(grid, batch, image, tile, x < 0)
+            _insert_tile(grid, batch, pose, tile, x < 0)
 
 
 @inline
-def _insert_tile(grid: Array, batch: Insertion, image: int, tile: int, as_mate: bool) -> None:
-    spectra, frequencies, planes, origins, weights = batch
-    centre, sign, weight = len(grid) // 2, spread(-1 if as_mate else 1), weights[image]
+def _insert_tile(grid: Array, batch: Insertion, pose: int, tile: int, as_mate: bool) -> None:
+    transforms, frequencies, images, planes, origins, weights = batch
+    image = images[pose]
+    centre, sign, weight = len(grid) // 2, spread(-1 if as_mate else 1), weights[pose, 0]
     kx, ky = load(frequencies, (tile, 0)) * sign, load(frequencies, (tile, 1)) * sign
     real, imaginary = rotate_phase(
-        load(spectra, (image, tile, REAL)) * weight,
-        load(spectra, (image, tile, IMAGINARY)) * (sign * weight),
-        kx * -origins[image, 0] - ky * origins[image, 1],
+        load(transforms, (image, tile, REAL)) * weight,
+        load(transforms, (image, tile, IMAGINARY)) * (sign * weight),
+        kx * -origins[pose, 0] - ky * origins[pose, 1],
     )
-    power = load(spectra, (image, tile, WEIGHT)) * weight
-    x = kx * planes[image, 0, 0] + ky * planes[image, 0, 1]
-    y = kx * planes[image, 1, 0] + ky * planes[image, 1, 1]
-    z = kx * planes[image, 2, 0] + ky * planes[image, 2, 1]
+    ctf_power = load(transforms, (image, tile, WEIGHT)) * weights[pose, 1]
+    power = real * real + imaginary * imaginary
+    x = kx * planes[pose, 0, 0] + ky * planes[pose, 0, 1]
+    y = kx * planes[pose, 1, 0] + ky * planes[pose, 1, 1]
+    z = kx * planes[pose, 2, 0] + ky * planes[pose, 2, 1]
     cell = (floor(z) + centre, floor(y) + centre, floor(x) + MARGIN)
-    fx, fy, fz, one, zero = x - floor(x), y - floor(y), z - floor(z), spread(1), spread(0)
+    fx, fy, fz, one = x - floor(x), y - floor(y), z - floor(z), spread(1)
     gx, gy, gz = one - fx, one - fy, one - fz
-    left = (real * gx, imaginary * gx, power * gx, zero)
-    right = (real * fx, imaginary * fx, power * fx, zero)
+    left = (real * gx, imaginary * gx, ctf_power * gx, power * gx)
+    right = (real * fx, imaginary * fx, ctf_power * fx, power * fx)
     scatter_add(grid, cell, left + right, (gz * gy, gz * fy, fz * gy, fz * fy))

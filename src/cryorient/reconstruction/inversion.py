@@ -27,9 +27,9 @@ from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import PointGroup
 from cryorient.imaging import soft_edge
 from cryorient.maps.projection import PADDING, interpolation_falloff
-from cryorient.maps.volume import Map
-from cryorient.reconstruction.accumulator import CHANNELS, MARGIN, FourierSums
 
+CHANNELS = 4  # real, imaginary, weight and power, so that a pair of voxels is one vector
+MARGIN = 7  # voxels that a tile reaches from its centre, with magnification and interpolation
 RELION_WEIGHT_FLOOR = 1e-3
 PLANES_PER_TASK = 4
 
@@ -39,16 +39,12 @@ def inversion_bytes(box: int) -> int:
     return 32 * box**3
 
 
-def invert(sums: FourierSums, group: PointGroup, weight_floor: float = RELION_WEIGHT_FLOOR) -> Map:
-    """The map of folded sums.
-
-    No voxel is divided by less than `weight_floor` times the mean weight of its shell.
-    """
-    box, size = sums.grid.box, PADDING * sums.grid.box
+def invert(sums: Array, box: int, group: PointGroup, prior: Array, floors: Array) -> Array:
+    """The density of an accumulator's voxels: data / max(weight + prior, floor), both by shell."""
+    size = PADDING * box
     kept = (np.arange(box) - box // 2) % size
-    floors = weight_floor * len(group) * _mean_shell_weights(sums.voxels, box)
-    floors = np.maximum(floors, np.finfo(np.float32).tiny).astype(np.float32)
-    divide = partial(_divide_plane, sums.voxels, group.operators.astype(np.float32), floors)
+    by_shell = np.array([prior, np.maximum(floors, np.finfo(np.float32).tiny)], np.float32)
+    divide = partial(_divide_plane, sums, group.operators.astype(np.float32), *by_shell)
     columns = np.empty((box, size, box + 1), np.complex64)  # [y, kz, kx]
 
     def transform_planes(piece: slice) -> None:
@@ -66,7 +62,7 @@ def invert(sums: FourierSums, group: PointGroup, weight_floor: float = RELION_WE
 
     parallel_map(transform_planes, pieces(size, PLANES_PER_TASK))
     parallel_map(transform_columns, pieces(box, PLANES_PER_TASK))
-    return Map(_mask_and_sharpen(density), sums.grid.pixel_size_angstrom)
+    return _mask_and_sharpen(density)
 
 
 def _mask_and_sharpen(density: Array) -> Array:
@@ -93,7 +89,7 @@ def _blend_radially(density: Array, squares: Array, outside: Array, falloff: Arr
 
 
 @kernel
-def _mean_shell_weights(grid: Array, box: int) -> Array:
+def mean_shell_weights(grid: Array, box: int) -> Array:
     """The mean weight at each whole radius of the unpadded transform, from a third of the rows."""
     centre = len(grid) // 2
     sums, counts = np.zeros((box + 1) // 2), np.zeros((box + 1) // 2)
@@ -108,13 +104,13 @@ def _mean_shell_weights(grid: Array, box: int) -> Array:
 
 
 @inline
-def _interpolate(grid: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def _interpolate(grid: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Lanes, ...]:
     centre = len(grid) // 2
     sign = if_greater(0, x, -1, 1)
     x, y, z = x * sign, y * sign, z * sign
     cell = (floor(z) + centre, floor(y) + centre, floor(x) + MARGIN)
     fx, fy, fz = x - floor(x), y - floor(y), z - floor(z)
-    real, imaginary, weight = spread(0), spread(0), spread(0)
+    real = imaginary = weight = power = spread(0)
     for dz in range(2):
         for dy in range(2):
             across = (fz if dz else 1 - fz) * (fy if dy else 1 - fy)
@@ -126,13 +122,14 @@ def _interpolate(grid: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Lanes, Lane
                 real += share * voxel[0]
                 imaginary += share * voxel[1]
                 weight += share * voxel[2]
-    return real, imaginary * sign, weight
+                power += share * voxel[3]
+    return real, imaginary * sign, weight, power
 
 
 @kernel
 def sample_sums(grid: Array, points: Array) -> Array:
-    """Interpolate folded sums at padded frequencies (3, 16·n): real, imaginary and weight."""
-    out = np.empty_like(points)
+    """Interpolate each channel of folded sums at padded frequencies (3, 16·n)."""
+    out = np.empty((CHANNELS, points.shape[1]), np.float32)
     for first in range(0, points.shape[1], WIDTH):
         x, y, z = load(points, (0, first)), load(points, (1, first)), load(points, (2, first))
         for channel, values in enumerate(_interpolate(grid, x, y, z)):
@@ -141,7 +138,9 @@ def sample_sums(grid: Array, points: Array) -> Array:
 
 
 @kernel
-def _divide_plane(grid: Array, operators: Array, floors: Array, z: int, out: Array) -> None:
+def _divide_plane(
+    grid: Array, operators: Array, prior: Array, floors: Array, z: int, out: Array
+) -> None:
     """Fill `out[y, x]` with plane z of the symmetrised data over the symmetrised weights."""
     box, centre = out.shape[1] - 1, len(grid) // 2
     steps = np.arange(WIDTH).astype(np.float32)
@@ -168,7 +167,7 @@ def _divide_plane(grid: Array, operators: Array, floors: Array, z: int, out: Arr
         row = grid[centre + z, centre + y, MARGIN:]
         for i in range(last + 1):
             shell = min(int(math.sqrt(i * i + y * y + z * z) / PADDING), len(floors) - 1)
-            scale = 1 / max(row[i, 2] + mates[2, i], floors[shell])
+            scale = 1 / max(row[i, 2] + mates[2, i] + prior[shell], floors[shell])
             out[y, i] = complex(
                 (row[i, 0] + mates[0, i]) * scale, (row[i, 1] + mates[1, i]) * scale
             )

@@ -35,7 +35,9 @@ BLANK_ROW: Row = {
     "resolution_angstrom": None,
     "limited_by_nyquist": None,
     "aligned_resolution_angstrom": None,
+    "directional_range_angstrom": None,
     "view_coverage": None,
+    "missing_views": None,
     "peak_sigma": None,
     "peak_position_angstrom": None,
     "peak_voxel": None,
@@ -113,6 +115,8 @@ def _flattened(row: Row) -> Row:
     position = cells.pop("peak_position_angstrom") or [None] * 3
     cells |= {f"peak_{axis}_angstrom": value for axis, value in zip("xyz", position, strict=True)}
     cells["stack_folder"] = cells.pop("stack_folder")  # last, for programs that count columns
+    best, worst = cells.pop("directional_range_angstrom") or (None, None)
+    cells |= {"best_direction_angstrom": best, "worst_direction_angstrom": worst}
     # A spreadsheet would run text that starts like a formula.
     return {
         name: "'" + value if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value

@@ -11,7 +11,6 @@ import numpy as np
 
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map
-from cryorient.errors import InputError
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import contains
 from cryorient.initial_model.sample import NothingToMap, draw_sample
@@ -19,13 +18,19 @@ from cryorient.initial_model.searching import Run, Searcher
 from cryorient.maps.molecule_extent import Subject
 from cryorient.maps.self_rotation import SelfRotation
 from cryorient.particles import Particles
+from cryorient.refinement.maximisation import NoAgreementError
 from cryorient.symmetry.from_map import pseudo_symmetry
 from cryorient.symmetry.result import Candidate, Symmetry
-from cryorient.symmetry.subgroup_test import Z_AT_ONE_PERCENT, Descent, descend, z_score
+from cryorient.symmetry.subgroup_test import (
+    Z_AT_ONE_PERCENT,
+    SubgroupTest,
+    relax_to_subgroups,
+    z_score,
+)
 
 RIVALS, WORTH_IMPOSING = (2, 6), 0.15
 RING = point_group("C64")
-# A group leads if it loses less than this share of what the best model gains over a ring.
+# A group leads if it loses less than this fraction of what the best model gains over a ring.
 SLACK = 0.1
 
 
@@ -36,7 +41,7 @@ def symmetry_of_particles(particles: Particles, seed: int) -> Symmetry:
     except NothingToMap as reason:
         return Symmetry(None, str(reason))
     searcher = Searcher(sample, seed)
-    free, doubt = searcher.free_run()
+    free, doubt = searcher.run_in_c1()
     with progress("Imposing the likeliest groups", len(sample)):
         runs, ring = _imposed_runs(searcher, free)
     leader = _leader(runs, ring)
@@ -54,14 +59,14 @@ def symmetry_of_particles(particles: Particles, seed: int) -> Symmetry:
     if doubt or unbeaten:
         return result
     try:
-        descent = descend(sample, leader, seed)
-    except InputError:  # the half maps do not agree
+        tested = relax_to_subgroups(sample, leader, seed)
+    except NoAgreementError:
         return result
-    return _named(result, descent, leader) if descent else result
+    return _named(result, tested, leader) if tested else result
 
 
 def _imposed_runs(searcher: Searcher, free: Run) -> tuple[list[Run], Run]:
-    """The free run and the likeliest groups, and a ring. Relaxation covers clear subgroups."""
+    """The run in C1 and the likeliest groups, and a ring. Relaxation covers clear subgroups."""
     fits = free.self_rotation.fits
     first = free.suggestion or fits[0]
     others = [fit for fit in fits if not contains(first.group.name, fit.group.name)]
@@ -73,7 +78,7 @@ def _imposed_runs(searcher: Searcher, free: Run) -> tuple[list[Run], Run]:
 
 
 def _leader(runs: list[Run], ring: Run) -> Run:
-    """The largest group that the free map suggests or that does about as well as any model.
+    """The largest group that the map in C1 suggests or that does about as well as any model.
 
     A grid of poses flatters maps with more freedom, so subgroups must win later, on precise poses.
     """
@@ -114,9 +119,9 @@ def _compare(leader: Run, runs: list[Run], ring: Run) -> tuple[list[Candidate], 
     return [Candidate(name, "leads", scores.get(name), 0.0), *candidates], doubt
 
 
-def _named(result: Symmetry, descent: Descent, leader: Run) -> Symmetry:
-    name, led = descent.group.name, leader.model.group.name
-    density, subject = descent.density, Subject.of(descent.density)
+def _named(result: Symmetry, tested: SubgroupTest, leader: Run) -> Symmetry:
+    name, led = tested.group.name, leader.model.group.name
+    density, subject = tested.density, Subject.of(tested.density)
     zoom = subject.cropped.grid.side_angstrom / density.grid.side_angstrom
     rotation = SelfRotation(subject, leader.sample.radius * zoom)
     pseudo = pseudo_symmetry(rotation, name)
@@ -128,10 +133,10 @@ def _named(result: Symmetry, descent: Descent, leader: Run) -> Symmetry:
     verdict = "named" if name == led else "pseudo-symmetry" if pseudo_name == led else "rejected"
     first, *others = result.candidates
     scores = result.self_rotation.scores if result.self_rotation else {}
-    relaxed = {candidate.group for candidate in descent.candidates}
+    relaxed = {candidate.group for candidate in tested.candidates}
     candidates = [
         replace(first, verdict=verdict),
-        *(replace(own, self_rotation=scores.get(own.group)) for own in descent.candidates),
+        *(replace(own, self_rotation=scores.get(own.group)) for own in tested.candidates),
         *(own for own in others if own.group not in relaxed),
     ]
     candidates.sort(key=lambda own: (own.group != name, -(own.log_likelihood or 0)))
@@ -139,9 +144,9 @@ def _named(result: Symmetry, descent: Descent, leader: Run) -> Symmetry:
         result,
         group=name,
         reason="it beats every rival on the held-out images, and no subgroup beats it",
-        resolution_angstrom=1 / descent.frequency,
+        resolution_angstrom=1 / tested.frequency,
         pseudo_symmetry=pseudo_name,
         candidates=candidates,
         aligned=density,
-        mate_correlations=descent.mate_correlations,
+        mate_correlations=tested.mate_correlations,
     )

@@ -1,11 +1,12 @@
 """From a leading group down through its subgroups, for as long as one beats its parent."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from cryorient.alignment.matching import likely_particles
+from cryorient.alignment.engine import align
+from cryorient.alignment.search import LocalSearch
 from cryorient.arrays import Array
 from cryorient.compute.progress import progress
 from cryorient.geometry import PointGroup
@@ -13,20 +14,24 @@ from cryorient.geometry.subgroups import maximal_subgroups
 from cryorient.initial_model.sample import Sample
 from cryorient.initial_model.searching import Run
 from cryorient.maps.volume import Map
-from cryorient.poses.likelihood import LikelihoodEstimator
+from cryorient.particles.sources import ParticleSource
+from cryorient.reconstruction.weighted_poses import WeightedPoses
+from cryorient.refinement.gold_standard import particle_mask
+from cryorient.refinement.maximisation import fit_model
+from cryorient.refinement.model import LikelihoodModel
 from cryorient.symmetry.relaxation import Relaxation, Relaxed
 from cryorient.symmetry.result import Candidate
 from cryorient.symmetry.tolerance import COARSEST
 
 Z_AT_ONE_PERCENT = 2.576  # two-sided, which also covers choosing the best of several
-FINEST = 24  # cycles a diameter
-# The resolution given is that to which this share of asymmetric power would have been found.
-SHARE_TESTED = 0.2
+FINEST, LARGEST_BOX = 24, 80  # cycles across the particle, and pixels
+# The resolution given is the highest at which an asymmetric part with this much power is found.
+FRACTION_TESTED = 0.2
 REFINING_DEGREES = 8.0
 
 
 @dataclass(frozen=True)
-class Descent:
+class SubgroupTest:
     """Where relaxing a group ended."""
 
     group: PointGroup
@@ -42,29 +47,38 @@ def z_score(differences: Array) -> float:
     return float(differences.mean() / max(error, 1e-12))
 
 
-def descend(sample: Sample, leader: Run, seed: int) -> Descent | None:
+def relax_to_subgroups(sample: Sample, leader: Run, seed: int) -> SubgroupTest | None:
     """None if the images are too faint to show that any group is broken."""
     poses, is_particle = leader.model.poses(sample, seed)
-    particles = sample.particles.with_poses(poses)[is_particle]
-    training = np.isin(np.flatnonzero(is_particle), sample.training)
-    box = min(particles.grid.box, 2 * math.ceil(FINEST / sample.diameter), 80)
+    particles, rows = sample.particles, np.flatnonzero(is_particle)
+    is_training, half = np.isin(np.arange(len(sample)), sample.training), particles.halves(seed)
+    box = min(particles.grid.box, 2 * math.ceil(FINEST / sample.diameter), LARGEST_BOX)
+    images = ParticleSource.of(particles, particles.grid.with_box(box)).cached()
     group, candidates, curves = leader.model.group, [], {}
     rng = np.random.default_rng(seed)
+
+    def fit() -> LikelihoodModel:
+        weights = is_training & np.isin(np.arange(len(sample)), rows)
+        return fit_model(images, WeightedPoses.of(poses, weights), half, group).finished()
+
     while True:
-        estimator = LikelihoodEstimator(group, box=box, seed=seed).fit(particles[training])
-        poses = estimator.refine(particles, REFINING_DEGREES)
+        model = fit()
+        search = LocalSearch(model.origins, poses, REFINING_DEGREES)
+        found = align(images, rows, model.image_model(model.reference), search, title="Refining")
         # A subgroup's extra freedom would fit junk, and images in a wrong pose.
-        sound = likely_particles(poses)
-        particles, training = particles.with_poses(poses)[sound], training[sound]
-        model = estimator.fit(particles[training]).model_
-        relaxation = Relaxation(model, particles, training, sample)
+        sound = particle_mask(found)
+        rows, found = rows[sound], found[sound]
+        poses.rotations[rows] = found.rotations[:, 0]
+        poses.origins_angstrom[rows] = found.origins_angstrom[:, 0]
+        model = fit()
+        relaxation = Relaxation(model, images, rows, poses[rows], is_training[rows], sample)
         coarsest = COARSEST / sample.diameter_angstrom
         if relaxation.tested_frequency(1) < coarsest and group == leader.model.group:
             return None
-        frequency = max(relaxation.tested_frequency(SHARE_TESTED), coarsest)
+        frequency = max(relaxation.tested_frequency(FRACTION_TESTED), coarsest)
         winners: list[Relaxed] = []
         for subgroup in maximal_subgroups(group) if len(group) > 1 else []:
-            with progress(f"Relaxing {group} to {subgroup}", len(particles)):
+            with progress(f"Relaxing {group} to {subgroup}", len(rows)):
                 relaxed = relaxation.relax(subgroup, rng)
             z, asymmetry = z_score(relaxed.gains), relaxed.asymmetry
             verdict = f"does not beat {group}"
@@ -82,7 +96,7 @@ def descend(sample: Sample, leader: Run, seed: int) -> Descent | None:
                 Candidate(subgroup.name, verdict, None, float(relaxed.gains.mean()), z)
             )
         if not winners:
-            return Descent(group, model.reference, frequency, candidates, curves)
+            return SubgroupTest(group, model.reference, frequency, candidates, curves)
         winner = max(winners, key=lambda own: own.gains.mean())
         group = winner.subgroup
-        particles = particles.with_poses(replace(particles.poses, rotations=winner.rotations))
+        poses.rotations[rows] = winner.rotations

@@ -101,7 +101,10 @@ def benchmark(
     with running_on(threads, device, scheduler):
         entry = as_entry(entry)
         options = {**network_options, "device": device}
-        pair = [new_estimator(method, entry.symmetry, box, seed, options) for _ in (0, 1)]
+        pair = [
+            new_estimator(method, entry.symmetry, box, seed, options, entry.force_symmetry)
+            for _ in (0, 1)
+        ]
         kind = prediction_type or str(getattr(pair[0], "prediction_type", "SO3xR2"))
         check_prediction_type(kind)
         if is_network(pair[0]):

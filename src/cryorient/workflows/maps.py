@@ -1,5 +1,6 @@
 """`reconstruct` and `fsc`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from cryorient.arrays import PathArg
@@ -13,7 +14,7 @@ from cryorient.maps.fsc import MapComparison, compare_maps
 from cryorient.maps.volume import Map, check_map_name, read_map, read_mask
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
-from cryorient.reconstruction.backprojection import Reconstruction, reconstruct_map
+from cryorient.reconstruction.result import Reconstruction, reconstruct_map
 
 FSC_FILE_VERSION = 1
 
@@ -23,6 +24,7 @@ def reconstruct(
     output: PathArg | None = None,
     *,
     symmetry: str | PointGroup | None = None,
+    force_symmetry: bool = False,
     halves: bool = False,
     confidence_weights: bool = False,
     box: int | None = None,
@@ -36,36 +38,50 @@ def reconstruct(
 
     Args:
         symmetry: by default that of the CESPED entry, or the one that the table records, or C1.
+        force_symmetry: impose it even if the images clearly lack it, which is otherwise refused.
         halves: also make half maps and their FSC. Beside MAP.mrc they are written as
             MAP_half1.mrc, MAP_half2.mrc and MAP_fsc.json.
         confidence_weights: weight each particle by its `rlnParticleFigureOfMerit`.
         box: resample the images to this many pixels.
         seed: for the split into half sets, where the table has none.
     """
-    targets = []
+    targets = {}
     if output:
         path = Path(output)
         check_map_name(path)
-        endings = (f"_half1{path.suffix}", f"_half2{path.suffix}", "_fsc.json") if halves else ()
-        targets = [*(path.with_name(path.stem + ending) for ending in endings), path]
+        endings = {"half1": path.suffix, "half2": path.suffix, "fsc": ".json"} if halves else {}
+        targets = {
+            name: path.with_name(f"{path.stem}_{name}{end}") for name, end in endings.items()
+        }
+        targets["map"] = path
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
         group = particles.point_group(symmetry)
-        with staged(targets, overwrite=overwrite, inputs=particles.files) as drafts:
+        with staged(list(targets.values()), overwrite=overwrite, inputs=particles.files) as paths:
+            drafts, half = (
+                dict(zip(targets, paths, strict=True)),
+                particles.halves(seed) if halves else None,
+            )
             result = reconstruct_map(
                 particles,
                 group,
-                halves=halves,
+                half,
                 confidence_weights=confidence_weights,
+                check_symmetry=not force_symmetry,
                 box=box,
-                seed=seed,
             )
+            if half is not None:
+                from cryorient.refinement.misfits import find_misfits  # slow to import
+
+                result = replace(
+                    result, misfits=find_misfits(particles, particles.poses, half, group)
+                )
             if drafts and result.half_maps:
-                result.half_maps[0].write(drafts[0])
-                result.half_maps[1].write(drafts[1])
-                write_json(drafts[2], {"format_version": FSC_FILE_VERSION, **result.to_dict()})
+                result.half_maps[0].write(drafts["half1"])
+                result.half_maps[1].write(drafts["half2"])
+                write_json(drafts["fsc"], {"format_version": FSC_FILE_VERSION, **result.to_dict()})
             if drafts:
-                result.map.write(drafts[-1])
+                result.map.write(drafts["map"])
     return result
 
 

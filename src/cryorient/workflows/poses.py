@@ -44,6 +44,7 @@ def train(
     output: PathArg | None = None,
     *,
     symmetry: str | PointGroup | None = None,
+    force_symmetry: bool = False,
     method: Method = "likelihood",
     reference: Map | PathArg | None = None,
     box: int | None = None,
@@ -60,6 +61,7 @@ def train(
 
     Args:
         symmetry: by default that of the estimator, of the CESPED entry or of the table, or C1.
+        force_symmetry: impose it even if the images clearly lack it, which is otherwise refused.
         method: "likelihood", "image2sphere", a `torch.nn.Module`, an object with `fit` and
             `predict`, or a function from `ParticleImages` to a predictor.
         reference: a rough map on the group's axes, such as `abinitio`'s. The particles' poses are
@@ -72,7 +74,9 @@ def train(
     with running_on(threads, device, scheduler):
         particles = as_particles(particles)
         group = particles.point_group(own_symmetry(method) if symmetry is None else symmetry)
-        estimator = new_estimator(method, group, box, seed, {**network_options, "device": device})
+        estimator = new_estimator(
+            method, group, box, seed, {**network_options, "device": device}, force_symmetry
+        )
         if output and not isinstance(estimator, StoredEstimator):
             raise InputError(f"{output}: this estimator has no stored form; leave out the output")
         checkpoint = add_checkpoint(estimator, output)
@@ -154,7 +158,7 @@ def refine(
             model if isinstance(model, LikelihoodEstimator) else LikelihoodEstimator.load(model)
         )
         polish = partial(estimator.refine, range_degrees=range_degrees)
-        return _give_poses(polish, model, particles, output, overwrite)
+        return _give_poses(polish, model, particles, output, overwrite, keep_mates=True)
 
 
 def distribution(
@@ -185,7 +189,9 @@ def distribution(
             chosen = particles[:first]
             found = estimator.pose_distribution(chosen, order, expand_symmetry=True)
             if drafts:
-                _write_distributions(found, chosen, point_group(estimator.symmetry), top, *drafts)
+                is_likelihood = isinstance(estimator, LikelihoodEstimator)
+                group = point_group((estimator.model_ if is_likelihood else estimator).symmetry)
+                _write_distributions(found, chosen, group, top, *drafts)
     return found
 
 
@@ -213,12 +219,13 @@ def _give_poses(
     particles: Particles | PathArg,
     output: PathArg | None,
     overwrite: bool,
+    keep_mates: bool = False,
 ) -> Particles:
     particles = as_particles(particles)
     inputs = _inputs(model, particles)
     targets = particles.output_files(output) if output else []
     with staged(targets, overwrite=overwrite, inputs=inputs) as drafts:
-        posed = particles.with_poses(find(particles))
+        posed = particles.with_poses(find(particles), keep_mates=keep_mates)
         if output:
             posed.write_files(drafts, output)
     return posed

@@ -25,7 +25,7 @@ from cryorient.poses.likelihood import LikelihoodEstimator
 from cryorient.report.screening import draw_overview, screening_report
 from cryorient.screening import records
 from cryorient.screening.arrivals import arrivals, stamp_of
-from cryorient.screening.data_set import NoMatchError, screen_particles
+from cryorient.screening.data_set import NoMapError, screen_particles
 from cryorient.screening.records import RESULT_FILE, SETTINGS_FILE, Row
 from cryorient.screening.reference import Reference
 
@@ -205,8 +205,8 @@ class _Screen:
         row["stack_folder"] = records.stack_folder(particles)
         try:
             result = screen_particles(self.reference, particles, self.seed)
-        except NoMatchError as cause:
-            row |= {"status": "no-match", "cause": str(cause)}
+        except NoMapError as cause:
+            row |= {"status": cause.status, "cause": str(cause)}
             for stale in (*targets[::-1], junk):
                 stale.unlink(missing_ok=True)
             with staged_in(folder, [RESULT_FILE], overwrite=True) as drafts:

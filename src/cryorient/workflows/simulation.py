@@ -17,7 +17,7 @@ from cryorient.io.mrc import write_stack
 from cryorient.io.outputs import staged_in, write_json
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.projection import transform_bytes
-from cryorient.maps.symmetry_mates import SYMMETRIC_ENOUGH, symmetry_correlation
+from cryorient.maps.symmetry_mates import has_symmetry
 from cryorient.maps.volume import Map, read_map
 from cryorient.particles.relion import write_relion
 from cryorient.simulation.contaminants import with_ligand
@@ -98,11 +98,7 @@ def simulate(
         density = molecule.resampled(grid) if isinstance(molecule, Map) else molecule.density(grid)
         if np.ptp(density.density) == 0:
             raise InputError(f"{source}: is constant, so there is nothing to project")
-        if (
-            source is not None
-            and len(group) > 1
-            and symmetry_correlation(density, group) < SYMMETRIC_ENOUGH
-        ):
+        if source is not None and not has_symmetry(density, group):
             raise InputError(
                 f"{source}: does not have symmetry {group} on RELION's axes; leave out --symmetry"
             )

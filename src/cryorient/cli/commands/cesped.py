@@ -128,6 +128,7 @@ def evaluate(
     confidence_weights: options.ConfidenceWeights = True,
     benchmark_dir: BenchmarkDir = None,
     symmetry: options.Symmetry = None,
+    force_symmetry: options.ForceSymmetry = False,
     mask: options.Mask = None,
     box: options.Box = None,
     root: options.Root = None,
@@ -149,6 +150,7 @@ def evaluate(
         _one_of(entry, entry_flag, "ENTRY or --targetName"),
         benchmark_dir=benchmark_dir,
         symmetry=symmetry,
+        force_symmetry=force_symmetry,
         mask=mask,
         root=root,
         contrast=contrast,
@@ -185,6 +187,7 @@ def benchmark(
     confidence_weights: options.ConfidenceWeights = True,
     benchmark_dir: BenchmarkDir = None,
     symmetry: options.Symmetry = None,
+    force_symmetry: options.ForceSymmetry = False,
     mask: options.Mask = None,
     box: options.Box = None,
     root: options.Root = None,
@@ -199,6 +202,7 @@ def benchmark(
 ) -> None:
     """Train on each half of an entry, predict the other, and evaluate. Several give one table."""
     reading: dict[str, Any] = {"symmetry": symmetry, "mask": mask, "root": root}
+    reading["force_symmetry"] = force_symmetry
     opened = [
         cryorient.read_entry(name, benchmark_dir=benchmark_dir, contrast=contrast, **reading)
         for name in names

@@ -19,6 +19,7 @@ def reconstruct(
     particles: options.ParticlesPath,
     output: Annotated[Path, Option("--output", "-o", metavar="MAP.mrc", help="The map to write.")],
     symmetry: options.Symmetry = None,
+    force_symmetry: options.ForceSymmetry = False,
     halves: Annotated[
         bool, Option("--halves", help="Also write both half maps and their FSC.")
     ] = False,
@@ -36,6 +37,7 @@ def reconstruct(
         particles,
         output,
         symmetry=symmetry,
+        force_symmetry=force_symmetry,
         halves=halves,
         confidence_weights=confidence_weights,
         box=box,
@@ -70,9 +72,8 @@ def _reconstruction_lines(result: Result) -> Lines:
     yield "Particles", f"{result['particles']:,}"
     yield from printing.grid(result)
     if halves := result.get("halves"):
-        if aligned := result["aligned_resolution_angstrom"]:
-            yield "Aligned to", f"{aligned:.1f} Å; half maps agree that far even on noise"
         yield from printing.resolutions(halves, "Unmasked half-map FSC")
+    yield from printing.sampling(result.get("halves", {}) | dict(result))
 
 
 def _map_comparison_lines(result: Result) -> Lines:
@@ -82,3 +83,4 @@ def _map_comparison_lines(result: Result) -> Lines:
         yield f"{1 / frequency:7.2f} Å", f"{value:6.3f}"
     yield "PCC", f"{result['correlation']:.4f}"
     yield from printing.resolutions(result, "FSC")
+    yield from printing.sampling(result)

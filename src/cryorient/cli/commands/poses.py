@@ -22,6 +22,7 @@ def train(
         Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")
     ],
     symmetry: options.Symmetry = None,
+    force_symmetry: options.ForceSymmetry = False,
     method: options.Method = "likelihood",
     reference: Annotated[
         Path | None,
@@ -43,6 +44,7 @@ def train(
         particles,
         output,
         symmetry=symmetry,
+        force_symmetry=force_symmetry,
         method=method,
         reference=reference,
         box=box,
@@ -187,6 +189,7 @@ def _model_lines(result: Result) -> Lines:
         )
         return
     yield "Reference", f"{result['reference_resolution_angstrom']:.1f} Å at masked FSC 0.143"
+    yield from printing.sampling(result)
     yield "Origins", f"searched within {result['origin_range_angstrom']:.1f} Å"
 
 
@@ -194,6 +197,8 @@ def _prediction_lines(result: Result) -> Lines:
     yield "Particles", f"{result['particles']:,}"
     if result["status"] == "no-match":
         yield "No match", "these images do not show the model's molecule"
+    if result["status"] == "undecided":
+        yield "Undecided", "these images are too few or too faint to tell"
     yield "Mean confidence", f"{result['mean_confidence']:.3f}"
     if (aligned := result["aligned_resolution_angstrom"]) is None:
         yield "Origins", "zero: a network finds none, and `refine` does"

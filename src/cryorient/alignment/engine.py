@@ -1,0 +1,93 @@
+"""`align`: the expectation step, for any references and any kind of search."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from cryorient.alignment.image_model import ImageModel
+from cryorient.alignment.posterior import PosePosterior
+from cryorient.arrays import Array
+from cryorient.compute.cluster import map_shares
+from cryorient.compute.devices import Device, choose_device
+from cryorient.compute.progress import Advance
+from cryorient.compute.threads import evenly, parallel_map, split, thread_count
+from cryorient.imaging.fourier_batch import FourierBatch
+from cryorient.particles.sources import ImageSource
+
+TRIAL_IMAGES = 16
+TASKS_PER_THREAD = 4  # at least, so that threads finish together
+
+BatchSearch = Callable[[FourierBatch], PosePosterior]
+
+
+class Search(Protocol):
+    """Which poses to try: all, those near given ones, a random grid, or symmetry mates."""
+
+    @property
+    def images_per_task(self) -> int: ...
+
+    @property
+    def seconds_per_image(self) -> float:
+        """Roughly, on one core. It decides whether a GPU is worth starting."""
+
+    def radius(self, model: ImageModel) -> float:
+        """Of the images that it needs, in Fourier pixels."""
+
+    def prepare(self, model: ImageModel, index: int) -> BatchSearch:
+        """A function that aligns usable, weighted images to one of the references."""
+
+
+def align(
+    images: ImageSource,
+    rows: Array,
+    model: ImageModel,
+    search: Search,
+    *,
+    poses_kept: int = 1,
+    title: str | None = None,
+) -> PosePosterior:
+    """The posterior of each of some rows, in their order.
+
+    Args:
+        title: of a long job, which shows its progress and runs on the cluster if there is one.
+    """
+    images = images.within(search.radius(model)).weighted(model.noise.weigh)
+    searches = [search.prepare(model, index) for index in range(len(model.references))]
+    fractions, junk = np.array([own.fraction for own in model.references]), model.junk
+
+    def align_batch(device: Device, rows: Array) -> PosePosterior:
+        batch = images.read(rows, device)
+        posterior = PosePosterior.blank(len(rows), poses_kept, len(searches))
+        if len(usable := np.flatnonzero(batch.usable)):
+            batch = batch if len(usable) == len(batch) else batch[usable]
+            found = PosePosterior.mixture([run(batch) for run in searches], fractions, poses_kept)
+            if junk:
+                origins = found.origins_angstrom[:, 0]
+                found = replace(found, junk_evidence=junk.log_evidence(batch, origins))
+            posterior.assign(usable, found)
+        return posterior
+
+    def align_share(rows: Array, advance: Advance) -> PosePosterior:
+        trial_rows = evenly(rows, TRIAL_IMAGES)
+        device = choose_device(
+            f"the {type(search).__name__.removesuffix('Search').lower()} search",
+            search.seconds_per_image * len(searches) * len(rows),
+            lambda own: align_batch(own, trial_rows).peak,
+            sum(own.transform.nbytes for own in model.references),
+        )
+
+        def align_task(device: Device, rows: Array) -> PosePosterior:
+            posterior = align_batch(device, rows)
+            advance(len(rows))
+            return posterior
+
+        size = search.images_per_task * device.batch_factor
+        if thread_count() > 1:
+            size = min(size, len(rows) // (TASKS_PER_THREAD * thread_count()) + 1)
+        tasks = split(rows, size)
+        return PosePosterior.concatenate(parallel_map(partial(align_task, device), tasks))
+
+    return PosePosterior.concatenate(list(map_shares(title, align_share, rows)))

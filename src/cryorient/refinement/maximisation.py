@@ -1,0 +1,79 @@
+"""The maximisation step: from images with poses to half maps, noise and priors (Scheres 2012)."""
+
+import numpy as np
+
+from cryorient.alignment.noise import NoiseModel
+from cryorient.alignment.origin_prior import OriginPrior
+from cryorient.alignment.view_prior import fit_view_density
+from cryorient.arrays import Array
+from cryorient.compute.threads import evenly
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup
+from cryorient.maps.denoising import filter_half_map
+from cryorient.maps.masks import automatic_mask
+from cryorient.maps.postprocessing import HalfMaps
+from cryorient.maps.projection import padded_transform
+from cryorient.maps.volume import Map
+from cryorient.particles.sources import ParticleSource
+from cryorient.reconstruction.half_maps import half_maps
+from cryorient.reconstruction.weighted_poses import WeightedPoses
+from cryorient.refinement.model import FEWEST_SHELLS, HalfSetModel
+
+FEWEST_PARTICLES = 20
+SAMPLE_SIZE = 1000  # for the noise: each shell is then known to 1% or so
+LOWEST_USEFUL_FSC = 0.05
+
+
+class NoAgreementError(InputError):
+    """The half sets show no common structure."""
+
+
+def fit_model(
+    images: ParticleSource,
+    poses: WeightedPoses,
+    half: Array,
+    group: PointGroup,
+    *,
+    noise: NoiseModel | None = None,
+    check_symmetry: bool = False,
+    title: str | None = "Reconstructing",
+) -> HalfSetModel:
+    """From the rows that have weight. `poses` and `half` (n,) are for all of the table.
+
+    Args:
+        noise: as far as it is known, to weight the images by.
+        check_symmetry: refuse a group that the images do not have in these poses.
+    """
+    path, rows = images.particles.path, images.particles.storage_order
+    weights = poses.weights.sum(axis=1)
+    rows = rows[weights[rows] > weights.max() / 2]
+    if len(rows) < FEWEST_PARTICLES or np.ptp(half[rows]) == 0:
+        raise NoAgreementError(f"{path}: a model needs at least {FEWEST_PARTICLES} particles")
+    sample, likeliest = evenly(rows, SAMPLE_SIZE), poses.likeliest()
+    noise = noise or NoiseModel.of_images(images, sample[::2])
+
+    weighted = images.weighted(noise.weigh)
+    first, second = half_maps(
+        weighted, poses, half, group, check_symmetry=check_symmetry, title=title
+    )
+    mask = automatic_mask(Map(first.density + second.density, first.pixel_size_angstrom))
+    halves = HalfMaps(first, second, mask)
+    curve = halves.masked_fsc
+    end = curve.crossing(LOWEST_USEFUL_FSC) or first.grid.box
+    fsc = np.where(np.arange(len(curve.values)) < end, curve.values, 0)
+    fsc[0] = 1
+
+    held_out = [
+        (own, likeliest[own], padded_transform(filter_half_map(other, mask, fsc), end))
+        for own, other in ((sample[half[sample] == 0], second), (sample[half[sample] == 1], first))
+    ]
+    noise, scale = noise.fitted(images, held_out)
+    if not scale.mean > 0 or np.count_nonzero(fsc > 0.5) < FEWEST_SHELLS:
+        raise NoAgreementError(
+            f"{path}: the two half maps do not agree, so there is nothing to learn; "
+            "check that the poses belong to these images"
+        )
+    rows = rows[~images.reader.unusable[rows]]
+    origins = OriginPrior.fit(likeliest.origins_angstrom[rows], images.grid)
+    views = fit_view_density(likeliest.rotations[rows, :, 2], half[rows], group)
+    return HalfSetModel(group, halves, fsc, noise, scale, origins, views)
