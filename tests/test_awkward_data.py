@@ -95,7 +95,8 @@ def test_what_needs_poses_says_that_they_are_missing(project, model, cli):
     cli("predict", model, blind, "-o", folder / "poses.star")
     assert json.loads(cli("inspect", blind, "--json"))["commands"] == {
         **dict.fromkeys(("predict", "classify", "abinitio", "symmetry")),
-        **dict.fromkeys(("score", "train", "reconstruct"), "needs poses"),
+        **dict.fromkeys(("select", "distribution", "screen", "preprocess")),
+        **dict.fromkeys(("score", "train", "reconstruct", "refine", "add-entry"), "needs poses"),
     }
 
 

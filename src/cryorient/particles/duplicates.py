@@ -1,24 +1,32 @@
 """Find the rows of a table that show one molecule: the same image, or two picks of one spot."""
 
+from collections.abc import Iterator
+
 import numpy as np
-import pyarrow.compute as pc
 
 from cryorient.arrays import Array
-from cryorient.particles.metadata import Metadata
+from cryorient.limits import MAX_MAGNITUDE
+from cryorient.particles.coordinates import (
+    COORDINATES,
+    MICROGRAPH,
+    coordinate_units_angstrom,
+    micrograph_index,
+)
+from cryorient.particles.metadata import distinct_rows
 from cryorient.particles.table import ParticleTable
 
-MICROGRAPH = "rlnMicrographName"
-COORDINATES = ("rlnCoordinateX", "rlnCoordinateY")
 # Of the box's side. A box is 1.5 to 3 diameters wide, so molecules that touch are farther apart.
 SAME_MOLECULE = 1 / 8
+# In the area of a box. Tight packing gives 3; beyond this, one name stands for many micrographs.
+MOST_PICKS = 16
 
 
 def find_molecules(table: ParticleTable) -> Array:
     """(n,) for each row, the first row that shows the same molecule."""
-    first = _first_alike(image_keys(table))
+    rows, first = np.arange(len(table)), _first_alike(image_keys(table))
     if not all(label in table.table.column_names for label in (MICROGRAPH, *COORDINATES)):
         return first
-    links = [np.array([np.arange(len(table)), first]), *_nearby_picks(table)]
+    links = [np.array([rows, first]), *_nearby_picks(table, rows[first == rows])]
     return _first_alike(_components(np.concatenate(links, axis=1), len(table)))
 
 
@@ -28,35 +36,26 @@ def image_keys(table: ParticleTable) -> Array:
     return names.stack_index * (names.number.max() + 1) + names.number
 
 
-def micrograph_index(metadata: Metadata) -> Array:
-    """(n,) the rank of each row's micrograph by name, so the order of the rows does not matter."""
-    names = pc.dictionary_encode(metadata.rows[MICROGRAPH]).combine_chunks()
-    return np.asarray(pc.rank(names.dictionary)).astype(int)[names.indices] - 1
+def _nearby_picks(table: ParticleTable, rows: Array) -> Iterator[Array]:
+    """Pairs (2, pairs) of these rows that lie close, as picked or once origins centre them."""
+    picks = np.array([table.metadata.numbers(label)[rows] for label in COORDINATES]).T
+    known = (np.abs(picks) < MAX_MAGNITUDE).all(axis=1) & (picks > 0).any(axis=1)
+    rows, picks = rows[known], picks[known]
+    if (picks == picks[:1]).all():  # placeholders
+        return
+    micrograph = micrograph_index(table.metadata)[rows]
+    spots, spot = distinct_rows([micrograph, *picks.T], len(rows))
+    yield np.array([rows, rows[spots[spot]]])
 
-
-def _nearby_picks(table: ParticleTable) -> list[Array]:
-    """Pairs (2, pairs) of rows that lie close, as picked or once their origins centre them."""
-    metadata = table.metadata
-    picks = np.array([metadata.numbers(label) for label in COORDINATES]).T
-    known = np.flatnonzero(np.isfinite(picks).all(axis=1) & (picks > 0).any(axis=1))
-    if not len(known) or (picks[known] == picks[known[0]]).all():  # placeholders
-        return []
-    picks_angstrom = picks * _micrograph_pixel_angstrom(table)[:, None]
-    places = [picks_angstrom]
+    rows, picks, micrograph = rows[spots], picks[spots], micrograph[spots]
+    side = _side_angstrom(table)
+    picks *= coordinate_units_angstrom(table, rows, picks, micrograph)[rows, None] / side
+    real = np.bincount(micrograph)[micrograph] <= MOST_PICKS * np.prod(np.ptp(picks, axis=0) + 1)
+    rows, picks, micrograph = rows[real], picks[real], micrograph[real]
+    yield rows[_close_pairs(picks / SAME_MOLECULE, micrograph)]
     if table.has_origins:
-        places.append(picks_angstrom - table.origins_angstrom())
-    reach_angstrom = SAME_MOLECULE * _side_angstrom(table)
-    micrograph = micrograph_index(metadata)[known]
-    return [known[_close_pairs(place[known] / reach_angstrom, micrograph)] for place in places]
-
-
-def _micrograph_pixel_angstrom(table: ParticleTable) -> Array:
-    """(n,) the unit of the coordinates. Failing a record of it, images are taken as unbinned."""
-    sizes = table.pixel_sizes_angstrom
-    for label in ("rlnMicrographOriginalPixelSize", "rlnMicrographPixelSize"):
-        stated = table.metadata.numbers(label, 0)
-        sizes = np.where(stated > 0, stated, sizes)
-    return sizes
+        centres = picks - table.origins_angstrom()[rows] / side
+        yield rows[_close_pairs(centres / SAME_MOLECULE, micrograph)]
 
 
 def _side_angstrom(table: ParticleTable) -> float:

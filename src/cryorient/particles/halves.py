@@ -6,7 +6,7 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
-from cryorient.particles.duplicates import MICROGRAPH, micrograph_index
+from cryorient.particles.coordinates import MICROGRAPH, micrograph_index
 from cryorient.particles.metadata import Metadata
 
 log = logging.getLogger(__name__)

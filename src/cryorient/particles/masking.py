@@ -126,6 +126,8 @@ def find_mask(images: Array, has_ctf: bool) -> Support | None:
     if not (is_cut or roughness > ROUGHNESS or step > STEP):
         return None
     weights = np.where((radii > radius) | ~lit, size / edge, 1).astype(np.float32)
+    if not weights[weights < 0.5].any():  # a hard edge, whose weights are known exactly
+        weights = (weights > 0).astype(np.float32)
     return Support(weights, radius, bool(step > OFFSET))
 
 

@@ -24,6 +24,7 @@ from cryorient.particles.table import ParticleTable
 
 log = logging.getLogger(__name__)
 
+UNUSABLE = "a NaN, infinite or constant image, or a NaN or absurd CTF"
 REPAIRS = {
     Repair.RESCALED: "far louder or quieter than the rest, brought to their scale",
     Repair.HOT_PIXELS: "with hot or cold pixels, replaced by the background",
@@ -47,10 +48,11 @@ class Particles(ParticleTable):
     def __getitem__(self, rows: Array | slice | list[int]) -> Self:
         """A subset, by slice, row numbers or mask. Its images are read as the whole set's are."""
         subset = super().__getitem__(rows)
-        if self.stacks.faults:
+        try:
+            sign = None if self.sign_is_unclear else self.contrast_sign
+            return replace(subset, stated_sign=sign, inherited_survey=self.survey)
+        except InputError:  # the table may still serve; whatever needs its images will say why not
             return subset
-        sign = None if self.sign_is_unclear else self.contrast_sign
-        return replace(subset, stated_sign=sign, inherited_survey=self.survey)
 
     # Molecules
 
@@ -156,12 +158,11 @@ class Particles(ParticleTable):
         Also says what was repaired.
         """
         rows = np.flatnonzero(unusable)
-        cause = "a NaN, infinite or constant image, or a NaN or absurd CTF"
         if len(rows) == len(self):
-            raise InputError(f"{self.path}: every particle has {cause}")
+            raise InputError(f"{self.path}: every particle has {UNUSABLE}")
         if len(rows):
             listed = self.names.some(rows, most=20)
-            log.warning("%s: %d with %s %s: %s", self.path, len(rows), cause, fate, listed)
+            log.warning("%s: %d with %s %s: %s", self.path, len(rows), UNUSABLE, fate, listed)
         for line in self.describe_repairs():
             log.warning("%s: %s", self.path, line)
 

@@ -11,8 +11,11 @@ from cryorient.imaging import Grid, distance_from_centre, soft_edge
 # A shell with less than this fraction of the typical power is empty. Unfiltered noise stays above
 # a tenth. Noise-free projections fall as far as their molecule does, so only rounding is empty.
 EMPTY, EMPTY_NOISE_FREE = 2e-3, 1e-7
-# On a filter's slope, shells are lifted to this fraction of the typical power. Unfiltered noise
-# falls about as far towards Nyquist.
+# Noise grows towards the origin, so there a tenth is a sure sign of a high-pass filter. It takes
+# so many images to tell that from chance; with fewer, the fraction is less in proportion.
+EMPTY_NEAR_ORIGIN, IMAGES_TO_BE_SURE = 0.1, 16
+# On a low-pass filter's slope, shells are lifted to this fraction of the typical power. Unfiltered
+# noise falls about as far towards Nyquist. On a high-pass filter's they are lifted to the peak.
 LIFTED_TO = 0.5
 
 
@@ -74,15 +77,17 @@ def find_passband(
     least = np.minimum(lower_quartile, _shell_powers(tapered)[1])
 
     typical = np.median(mean[1:][mean[1:] >= 0.01 * np.quantile(mean[1:], 0.9)])
-    filled = np.flatnonzero(least[1:] > (EMPTY if is_noisy else EMPTY_NOISE_FREE) * typical) + 1
+    shells, peak, half = np.arange(len(mean)), 1 + np.argmax(mean[1:]), box // 2
+    near_origin = EMPTY_NEAR_ORIGIN * min(len(images) / IMAGES_TO_BE_SURE, 1)
+    empty = np.where(shells < peak, near_origin, EMPTY) if is_noisy else EMPTY_NOISE_FREE
+    filled = np.flatnonzero((least > empty * typical) & (shells > 0))
     if len(filled) < 3:  # stripes or a test pattern, rather than a filter
         return Passband.whole(grid)
     first = 0 if premultiplied or filled[0] == 1 else filled[0]
-    last = box // 2 if filled[-1] + 1 == box // 2 else filled[-1]  # any resampling trims Nyquist
-    shells, peak = np.arange(len(mean)), np.argmax(mean)
-    on_slope = np.where(shells < peak, first > 0, last < box // 2) & is_noisy
-    lift = np.sqrt(LIFTED_TO * typical / np.maximum(mean, EMPTY * typical))
-    gains = np.where(on_slope, np.maximum(lift, 1), 1) * ((shells >= first) & (shells <= last))
+    last = half if filled[-1] + 1 == half else filled[-1]  # any resampling trims Nyquist
+    level = np.where(shells < peak, mean[peak] * (first > 0), LIFTED_TO * typical * (last < half))
+    lift = np.sqrt(level * is_noisy / np.maximum(mean, EMPTY * typical))
+    gains = np.maximum(lift, 1) * ((shells >= first) & (shells <= last))
     return Passband(grid, tuple(gains.tolist()))
 
 

@@ -15,7 +15,9 @@ from cryorient.particles.table import ParticleTable
 
 # The sample. Every optics group adds a few images, however small it is.
 SAMPLE_PIXELS, FEWEST_IMAGES, MOST_IMAGES, FEWEST_OF_A_GROUP = 1 << 19, 16, 64, 4
-# A power spectrum needs fewer images than a mask does.
+# A soft mask's weights keep the noise of the sample, so they need this many times more images.
+MORE_FOR_A_MASK = 16
+# A power spectrum needs fewer.
 SPECTRUM_PIXELS = 1 << 17
 # An image is out of scale beyond this many standard deviations of the logarithm of the scale, and
 # at least a factor of 2. Where the defocus sets the scale, as without noise, the factor is 10.
@@ -49,10 +51,17 @@ class Survey:
 
 def survey_images(table: ParticleTable) -> Survey:
     """The same images give the same survey, in whatever order the table lists them."""
+    count = np.clip(SAMPLE_PIXELS // table.grid.box**2, FEWEST_IMAGES, MOST_IMAGES)
+    survey = _survey(table, count)
+    is_masked = any(cleaner.mask for cleaner in survey.cleaners.values())
+    return _survey(table, MORE_FOR_A_MASK * count) if is_masked else survey
+
+
+def _survey(table: ParticleTable, size: int) -> Survey:
     (grids, grid_index), (keys, key_index) = table.grids, _optics_keys(table)
     groups, group_index = table.optics_groups
     premultiplied = np.array([group.premultiplied for group in groups])[group_index]
-    sample = _sample_rows(table, key_index)
+    sample = _sample_rows(table, key_index, size)
     cleaners, passbands, sds = {}, {}, []
     for number, grid in enumerate(grids):
         rows = sample[grid_index[sample] == number]
@@ -113,8 +122,7 @@ def _optics_keys(table: ParticleTable) -> tuple[list[tuple[Grid, float]], Array]
     return [(grids[grid_index[row]], n) for row, n in zip(first, numbers, strict=True)], index
 
 
-def _sample_rows(table: ParticleTable, key_index: Array) -> Array:
-    count = np.clip(SAMPLE_PIXELS // table.grid.box**2, FEWEST_IMAGES, MOST_IMAGES)
+def _sample_rows(table: ParticleTable, key_index: Array, count: int) -> Array:
     order = table.storage_order[np.argsort(key_index[table.storage_order], kind="stable")]
     groups = np.split(order, np.cumsum(np.bincount(key_index))[:-1])
     sizes = [max(count * len(rows) // len(table), FEWEST_OF_A_GROUP) for rows in groups]

@@ -29,7 +29,7 @@ def demo(
 @app.command()
 @opens_particles
 def inspect(particles: options.ParticlesPath, threads: Threads = None, json: Json = False) -> None:
-    """Show counts, optics, the contrast sign, and what is missing or damaged."""
+    """Show counts, optics, the contrast sign, outliers, duplicates, and what is damaged."""
     printing.show(cryorient.inspect(particles, threads=threads).to_dict(), _inspection_lines, json)
 
 
@@ -104,9 +104,15 @@ def _inspection_lines(result: Result) -> Lines:
     contrasts = {
         "bright": "bright particles",
         "dark": "dark particles; they are inverted when read",
-        "unclear": "unclear; bright particles are assumed (see --contrast)",
+        "unclear": "unclear; a model can settle it, or else pass --contrast",
     }
     yield "Contrast", contrasts.get(result["contrast"], "unknown")
+    if result["images"]:
+        yield from _image_lines(result["images"], result["particles"])
+    duplicates = result["duplicates"]
+    repeated = f"{duplicates or 0:,} rows repeat a molecule; each is kept in one half set"
+    yield "Duplicates", {None: "unknown", 0: "none"}.get(duplicates, repeated)
+    yield "Point group", result["symmetry"] or "not recorded"
     for label, key in (("Poses", "has_poses"), ("Half sets", "has_half_sets"), ("CTF", "has_ctf")):
         yield label, "present" if result[key] else "absent"
     yield from (("Bad stack", fault) for fault in result["bad_stacks"])
@@ -116,6 +122,21 @@ def _inspection_lines(result: Result) -> Lines:
         yield "Stacks start at", result["root"]
     yield from (("Problem", problem) for problem in result["problems"])
     yield from ((name, lack or "can run") for name, lack in result["commands"].items())
+
+
+def _image_lines(images: Result, particles: int) -> Lines:
+    found = [listed for listed in images["outliers"].values() if listed["count"]]
+    among = "" if images["checked"] == particles else f" among {images['checked']:,} checked"
+    if not found:
+        yield "Outliers", f"none{among}"
+    for listed in found:
+        names = ", ".join(listed["names"][:5]) + (", …" if listed["count"] > 5 else "")
+        yield "Outliers", f"{listed['count']:,}{among} {listed['meaning']}: {names}"
+    radius = images["mask_radius_angstrom"]
+    yield "Mask", f"beyond {radius:.0f} Å from the centre" if radius else "none"
+    edges = {kind: images[f"{kind}_pass_angstrom"] for kind in ("low", "high")}
+    filters = [f"{kind}-passed at {edge:.3g} Å" for kind, edge in edges.items() if edge]
+    yield "Filter", ", ".join(filters) or "none"
 
 
 def _entry_lines(result: Result) -> Lines:
