@@ -109,13 +109,13 @@ def test_a_saved_state_goes_on_as_the_original_does(entry, tmp_path):
 @pytest.mark.parametrize("kind", ["global", "local"])
 def test_references_are_told_apart(kind, entry, estimator, tmp_path):
     trained, truth = estimator.model_, cryorient.read_map(entry.folder / "truth.mrc")
-    mirrored = Map(np.roll(trained.reference.density[::-1], 1, 0), 5.0)
+    blurred = trained.reference.filtered(np.ones(7))
     lump = ndimage.gaussian_filter(np.pad([[[1.0]]], ((24, 15), (20, 19), (20, 19))), 1.3)
     bound = Map(
         truth.density + np.float32(truth.density.max() / lump.max()) * lump.astype("f4"), 5.0
     )
     shown = cryorient.simulate(bound, tmp_path, symmetry="C2", particles_per_half=400, snr=0.3)
-    maps = (trained.reference, cryorient.train(shown.halves[0]).model_.reference, mirrored)
+    maps = (trained.reference, cryorient.train(shown.halves[0]).model_.reference, blurred)
     references = tuple(Reference(own, entry.symmetry, 18) for own in maps)
     model = ImageModel(references, trained.noise, trained.scale)
     for index, particles in enumerate((entry.halves[1], shown.halves[1])):
