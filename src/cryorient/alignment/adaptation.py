@@ -38,7 +38,7 @@ CLEAR_FRACTION_OUTSIDE = 0.12
 # A pilot with fewer clear particles owes its scale to the noise that it has aligned.
 FEWEST_CLEAR = 3
 # The molecule's bulk is matched out to this radius, and counts if it stands so many errors clear.
-BULK_RADIUS, BULK_STANDARD_ERRORS = 10, 5.0
+BULK_RADIUS, BULK_STANDARD_ERRORS = 10, 4.0
 
 
 def adapt(

@@ -83,12 +83,15 @@ class JunkModel:
         """(n,) over that of noise, for weighted images with these origins (n, 2)."""
         templates, device, transforms = self.templates, batch.device, batch.transforms
         origins = origins_angstrom / batch.grid.side_angstrom
-        matches = as_pairs(templates.basis.expand(transforms, origins))
+        matches = as_pairs(templates.basis.expand(transforms, origins)).reshape(len(batch), -1)
         norms = templates.ring_weights(transforms) @ device.keep(templates.component_power)
-        # Both have the shape (kinds, 1, coefficients, real or imaginary).
-        mean_scales, sd_scales = np.array(KINDS, np.float32).T.reshape(2, -1, 1, 1, 1)
-        mean, variance = device.put((mean_scales * self.mean, sd_scales**2 * self.variance))
-        pull, widening = norms[..., None] * mean, 1 + 2 * norms[..., None] * variance
-        about_mean = (matches - 2 * pull) ** 2 * variance / widening - device.xp.log(widening)
-        kinds = (mean * (matches - pull) + about_mean / 2).sum(axis=(2, 3))
+        norms = norms.repeat(2, axis=1)
+        kinds = device.xp.zeros((len(KINDS), len(batch)), np.float32)
+        for kind, (mean_factor, sd_factor) in enumerate(KINDS):
+            if mean_factor or sd_factor:
+                moments = (mean_factor * self.mean.ravel(), sd_factor**2 * self.variance.ravel())
+                mean, variance = device.put(moments)
+                excess, widening = matches - 2 * mean * norms, 1 + 2 * variance * norms
+                about_mean = excess * excess * variance / widening - device.xp.log(widening)
+                kinds[kind] = ((matches + excess) @ mean + about_mean.sum(axis=1)) / 2
         return np.logaddexp.reduce(device.get(kinds), axis=0) - np.log(len(KINDS))

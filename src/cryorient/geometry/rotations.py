@@ -15,7 +15,7 @@ from cryorient.geometry.point_groups import PointGroup
 # Junk reaches this particle score less than once in a hundred, so a data set that matches has more.
 CLEAR_SCORE, LEAST_CLEAR_SHARE = 5.0, 0.03
 # Images that are too faint for either side to win score near zero. Those of junk score below this.
-UNDECIDED_SCORE = -3.0
+UNDECIDED_SCORE = -5.0
 
 
 @dataclass(frozen=True, repr=False)
