@@ -168,14 +168,14 @@ def test_each_optics_group_has_its_own_band(sound):
     assert particles[:10].recorded_resolution_angstrom > 14
 
 
-def test_an_unclear_sign_is_refused_until_it_is_stated(sound):
+def test_an_unclear_sign_is_refused_until_it_is_stated(sound, cli):
     dark = -filtered(sound.images, FREQUENCY > 0.2)
     particles = stored(sound, dark)
     assert particles.sign_is_unclear
     assert particles[:50].sign_is_unclear
     assert cryorient.inspect(particles).commands["reconstruct"] == "needs --contrast"
-    with pytest.raises(cryorient.InputError, match=r"particles\.star: .*contrast"):
-        particles.require_sign()
+    for command in ("reconstruct", "train"):
+        assert "--contrast" in cli.refuses(command, particles.path, "-o", sound.folder / "out.mrc")
     stated = replace(particles, stated_sign=-1)
     stated.require_sign()
     np.testing.assert_allclose(all_images(stated), -dark, atol=1e-5)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.compute.threads import evenly
 from cryorient.imaging import Grid
 from cryorient.io.mrc import read_images
 from cryorient.particles.cleaning import Cleaner, fit_cleaner
@@ -76,7 +77,7 @@ def _survey(table: ParticleTable, size: int) -> Survey:
         radius = (cleaner.mask or cleaner.whole).radius_pixels
         count = max(min(SPECTRUM_PIXELS // grid.box**2, FEWEST_IMAGES), FEWEST_OF_A_GROUP)
         for key in np.unique(key_index[rows]):
-            members = _spread(np.flatnonzero(key_index[rows] == key), count)
+            members = evenly(np.flatnonzero(key_index[rows] == key), count)
             some, is_premultiplied = images[members], premultiplied[rows[members]].any()
             cleaner(some)
             passbands[keys[key]] = find_passband(
@@ -126,8 +127,4 @@ def _sample_rows(table: ParticleTable, key_index: Array, count: int) -> Array:
     order = table.storage_order[np.argsort(key_index[table.storage_order], kind="stable")]
     groups = np.split(order, np.cumsum(np.bincount(key_index))[:-1])
     sizes = [max(count * len(rows) // len(table), FEWEST_OF_A_GROUP) for rows in groups]
-    return np.concatenate(list(map(_spread, groups, sizes)))
-
-
-def _spread(items: Array, count: int) -> Array:
-    return items[np.linspace(0, len(items) - 1, min(count, len(items))).astype(int)]
+    return np.concatenate(list(map(evenly, groups, sizes)))
