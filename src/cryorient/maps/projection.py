@@ -19,10 +19,11 @@ from cryorient.compute.lanes import (
     spread,
     store,
 )
-from cryorient.compute.threads import thread_count
+from cryorient.compute.threads import parallel_map, pieces
 from cryorient.maps.volume import Map
 
 PADDING = 2
+VOXELS_IN_CACHE = 1 << 18
 
 Complex = tuple[Lanes, Lanes]
 
@@ -38,7 +39,7 @@ def transform_bytes(box: int) -> int:
 
 
 def padded_transform(density: Map, radius: float = math.inf) -> Array:
-    """The oversampled transform, out to a radius in cycles a box, for `slices`.
+    """The oversampled transform, out to a radius in Fourier pixels, for `slices`.
 
     It is float32 [z, y, x, real or imaginary], for x ≥ 0 and with y = z = 0 in the middle.
     """
@@ -48,12 +49,22 @@ def padded_transform(density: Map, radius: float = math.inf) -> Array:
     positions = np.arange(box) - box // 2
     falloff = interpolation_falloff(positions, box).astype(np.float32)
     values = density.density / (falloff[:, None, None] * falloff[:, None] * falloff)
-    for axis in (2, 1, 0):
-        kept = np.arange(-reach, reach + 1) if axis < 2 else np.arange(row_length)
-        centring = np.exp(2j * np.pi * kept * (box // 2) / size).astype(np.complex64)
-        values = fft.fft(values, size, axis, workers=thread_count()).take(kept % size, axis)
-        values *= centring.reshape(-1, *[1] * (2 - axis))
-    return np.ascontiguousarray(values)[..., None].view(np.float32)
+    centring = np.exp(2j * np.pi * np.arange(-reach, row_length) * (box // 2) / size)
+    centring, across = centring.astype(np.complex64), np.arange(-reach, reach + 1) % size
+    rows = np.empty((box, 2 * reach + 1, row_length), np.complex64)
+    transform = np.empty((2 * reach + 1, *rows.shape[1:]), np.complex64)
+
+    def along_x_and_y(z: slice) -> None:  # a few planes at a time stay in the cache
+        planes = fft.fft(values[z], size)[..., np.arange(row_length) % size] * centring[reach:]
+        rows[z] = fft.fft(planes, size, axis=1)[:, across] * centring[: len(across), None]
+
+    def along_z(y: slice) -> None:
+        columns = fft.fft(rows[:, y], size, axis=0)[across]
+        np.multiply(columns, centring[: len(across), None, None], out=transform[:, y])
+
+    parallel_map(along_x_and_y, pieces(box, VOXELS_IN_CACHE // size**2))
+    parallel_map(along_z, pieces(len(across), VOXELS_IN_CACHE // size**2))
+    return transform[..., None].view(np.float32)
 
 
 def compact(transform: Array) -> Array:
@@ -62,7 +73,13 @@ def compact(transform: Array) -> Array:
     Each voxel is one float32: the upper 16 bits of its real part, then those of its imaginary part.
     """
     bits = transform.view(np.uint32)
-    return (bits[..., :1] & 0xFFFF0000 | (bits[..., 1:] + 0x8000) >> 16).view(np.float32)
+    packed = np.empty((*bits.shape[:3], 1), np.uint32)
+
+    def pack(z: slice) -> None:
+        packed[z] = bits[z, ..., :1] & 0xFFFF0000 | (bits[z, ..., 1:] + 0x8000) >> 16
+
+    parallel_map(pack, pieces(len(bits), VOXELS_IN_CACHE // bits[0].size))
+    return packed.view(np.float32)
 
 
 def slices(transform: Array, planes: Array, frequencies: Array) -> Array:
@@ -70,7 +87,7 @@ def slices(transform: Array, planes: Array, frequencies: Array) -> Array:
 
     Args:
         planes: (n, 3, 2) matrices from image frequencies to the map's, such as `R[:, :, :2]`.
-        frequencies: (tiles, 2, 16), in cycles a box. With 3 for 2 in both, they are any points.
+        frequencies: (tiles, 2, 16), in Fourier pixels. With 3 for 2 in both, they are any points.
     """
     planes, frequencies = (np.ascontiguousarray(a, np.float32) for a in (planes, frequencies))
     parts = _slices(transform, planes, frequencies)
@@ -114,7 +131,7 @@ def _trilinear(corners: tuple[Lanes, ...], fx: Lanes, fy: Lanes, fz: Lanes) -> t
 
 @inline
 def interpolate(transform: Array, x: Lanes, y: Lanes, z: Lanes) -> tuple[Complex, ...]:
-    """The transform at frequencies in cycles a box, and its derivatives along x, y and z."""
+    """The transform at frequencies in Fourier pixels, and its derivatives along x, y and z."""
     reach = len(transform) // 2
     sign = if_greater(0, x, -1, 1)  # the other half of the transform is its complex conjugate
     padding, limit = spread(PADDING), reach - 1
