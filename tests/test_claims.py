@@ -114,11 +114,13 @@ def test_very_faint_particles_are_undecided_and_noise_is_no_match(whole, estimat
 
 
 def test_an_empty_band_is_left_out_of_the_search_and_the_fsc(whole, estimator):
+    clean = cryorient.reconstruct(whole.write(), symmetry="C2").map.filtered(np.ones(13))
     whole.store_images(images=fft.irfft2(fft.rfft2(whole.images) * (radii(40) < 13)))
     predicted = cryorient.predict(estimator, star := whole.write())
     assert cryorient.score(predicted, star).to_dict()["within_5_degrees"] > 0.9
     assert predicted.aligned_resolution_angstrom > 200 / 14
     halves = cryorient.reconstruct(star, symmetry="C2", halves=True).half_maps
+    assert cryorient.fsc(halves[0], clean).correlation > 0.93
     mask = estimator.model_.halves.mask
     assert 200 / 14.5 < cryorient.fsc(*halves, mask=mask).resolution_angstrom(0.143) < 200 / 12
 

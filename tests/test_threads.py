@@ -2,6 +2,12 @@
 
 import threading
 
+import numpy as np
+import pytest
+from conftest import skip_unless
+from threadpoolctl import threadpool_info
+
+import cryorient
 from cryorient.compute.threads import parallel_map, same_threads, use_threads
 
 
@@ -21,3 +27,28 @@ def test_a_map_inside_another_does_not_take_its_threads():
         first, second = parallel_map(inner_threads, range(2))
     pools = [{name.rpartition("_")[0] for name in names} for names in (first, second)]
     assert not pools[0] & pools[1]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_users_functions_get_the_jobs_threads_for_blas(threads, entry):
+    seen = []
+
+    def note_threads():
+        seen.append(
+            {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+        )
+
+    def predictor(images):
+        note_threads()
+        return np.tile(np.eye(3), (len(images), 1, 1))
+
+    def trainer(_):
+        note_threads()
+        return predictor
+
+    has_pool = any(pool["user_api"] == "blas" for pool in threadpool_info())
+    skip_unless(has_pool, "needs a BLAS whose threads can be set, which Apple's is not")
+    particles = entry.halves[0][:200]
+    estimator = cryorient.train(particles, method=trainer, box=16, threads=threads)
+    cryorient.predict(estimator, particles, threads=threads)
+    assert seen == [{threads}] * 3

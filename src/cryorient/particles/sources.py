@@ -75,8 +75,8 @@ class ParticleSource:
 
     @property
     def recorded(self) -> Array:
-        """(shells,) which shells hold data in any optics group."""
-        return self.reader.recorded.max(axis=0)
+        """(shells,) which shells, within the radius, hold data in any optics group."""
+        return self.reader.recorded.max(axis=0) & (self.disc.shell_sums(self.disc.counted) > 0)
 
     @property
     def recorded_radius(self) -> float:

@@ -9,7 +9,6 @@ from cryorient.arrays import Array, PathArg
 from cryorient.errors import InputError
 from cryorient.geometry import Poses
 from cryorient.io.models import StoredModel, damaged_model, read_model, write_model
-from cryorient.io.models import read_model_header as read_model_header
 from cryorient.io.outputs import staged
 from cryorient.particles import Particles
 

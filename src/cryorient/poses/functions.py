@@ -8,7 +8,7 @@ import numpy as np
 from cryorient.arrays import Array
 from cryorient.compute.cluster import map_shares
 from cryorient.compute.progress import Advance
-from cryorient.compute.threads import joined, split
+from cryorient.compute.threads import blas_threads, joined, split
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.particles import Particles
@@ -43,7 +43,8 @@ class FunctionEstimator:
     def fit(self, particles: Particles) -> Self:
         if self.trainer is not None:
             images, _ = ParticleImages(particles, self.preprocessing), particles.poses
-            self.predictor, self.preprocessing = self.trainer(images), images.steps
+            with blas_threads():
+                self.predictor, self.preprocessing = self.trainer(images), images.steps
         return self
 
     def predict(self, particles: Particles) -> Poses:
@@ -55,7 +56,8 @@ class FunctionEstimator:
         def predict_share(rows: Array, advance: Advance) -> Sequence[Array]:
             parts = []
             for batch, usable in map(images.read_images, split(rows, IMAGES_PER_CALL)):
-                poses = _as_poses(predictor(batch), len(batch))
+                with blas_threads():
+                    poses = _as_poses(predictor(batch), len(batch))
                 found = (poses.rotations, poses.origins_angstrom, poses.weights)
                 rotations, origins, confidence = (np.array(part, float) for part in found)
                 rotations[~usable], origins[~usable], confidence[~usable] = np.eye(3), 0, 0

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 from cryorient.arrays import PathArg
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
+from cryorient.io.models import read_model_header
 from cryorient.particles.preprocessing import Preprocessing
-from cryorient.poses.estimator import PoseModel, read_model_header
+from cryorient.poses.estimator import PoseModel
 from cryorient.poses.functions import FunctionEstimator
 from cryorient.poses.likelihood import LikelihoodEstimator
 

@@ -43,12 +43,15 @@ def backproject(
     work = partial(_sum_share, images, targets)
     shares = map_shares(title, work, rows, large_results=True) if len(rows) else iter(())
     all_sums: list[Accumulator] = []
-    for more_sums, unusable in shares:
+    for more_sums, unusable, repairs in shares:
         reader.unusable |= unusable
+        particles.repairs[:] |= repairs
         for sums, more in zip(all_sums, more_sums, strict=False):
             sums.voxels += more.voxels
         all_sums = all_sums or more_sums
     if not all(target.weights[~reader.unusable].any() for target in targets):
+        if reader.unusable.any():  # the rest of the table may be no better
+            parallel_map(reader.read, split(particles.storage_order, TRIAL_IMAGES))
         reader.report_unusable("left out")
         raise InputError(
             f"{particles.path}: a map would have no usable particle of non-zero weight"
@@ -68,8 +71,8 @@ def backproject_batch(batch: FourierBatch, poses: WeightedPoses, grid: Grid) -> 
 @same_threads()
 def _sum_share(
     images: ParticleSource, targets: Sequence[WeightedPoses], rows: Array, advance: Advance
-) -> tuple[list[Accumulator], Array]:
-    """Each target's sums over some rows, and (n,) the particles that were found unusable."""
+) -> tuple[list[Accumulator], Array, Array]:
+    """Each target's sums over some rows, and (n,) which images were unusable, and repaired."""
     grid, per_task = grid_holding(images.grid, images.radius), PIXELS_PER_TASK // images.grid.box**2
     _require_memory(images, len(targets))
 
@@ -103,7 +106,7 @@ def _sum_share(
     else:
         tasks = split(rows, per_task * device.batch_factor)
         parallel_map(lambda own: insert(images.read(own, device)), tasks)
-    return [sums.to_host() for sums in all_sums], images.reader.unusable
+    return [sums.to_host() for sums in all_sums], images.reader.unusable, images.particles.repairs
 
 
 def _batch_bytes(grid: Grid) -> float:

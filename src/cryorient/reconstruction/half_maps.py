@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from cryorient.arrays import Array
 from cryorient.geometry import PointGroup
 from cryorient.maps.volume import Map
@@ -58,4 +60,7 @@ def solve(
     last_shell = images.recorded.nonzero()[0].max(initial=1)
     is_cut = last_shell + 1 < min(sums.grid.box // 2, images.radius)
     cutoff = sums.grid.side_angstrom / last_shell if is_cut else None
-    return replace(sums.solve(group, weight_floor=weight_floor), cutoff_angstrom=cutoff)
+    # Next to an empty shell, voxels have only slivers of weight, and would be all noise.
+    is_filled = images.recorded & np.append(images.recorded[1:], True)
+    prior = np.where(is_filled, 0, np.finfo(np.float32).max / 2)
+    return replace(sums.solve(group, prior, weight_floor), cutoff_angstrom=cutoff)

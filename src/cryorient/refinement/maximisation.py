@@ -9,6 +9,7 @@ from cryorient.arrays import Array
 from cryorient.compute.threads import evenly
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
+from cryorient.limits import MIN_PARTICLES_FOR_A_MODEL
 from cryorient.maps.denoising import filter_half_map
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.postprocessing import HalfMaps
@@ -19,7 +20,7 @@ from cryorient.reconstruction.half_maps import half_maps
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 from cryorient.refinement.model import FEWEST_SHELLS, HalfSetModel
 
-FEWEST_PARTICLES = 20
+FEWEST_PARTICLES = MIN_PARTICLES_FOR_A_MODEL
 SAMPLE_SIZE = 1000  # for the noise: each shell is then known to 1% or so
 LOWEST_USEFUL_FSC = 0.05
 

@@ -15,7 +15,7 @@ from cryorient.compute.threads import evenly, parallel_map, split
 from cryorient.geometry import PointGroup, Poses
 from cryorient.maps.projection import padded_transform
 from cryorient.particles import Particles
-from cryorient.particles.duplicates import MICROGRAPH, micrograph_index
+from cryorient.particles.coordinates import MICROGRAPH, micrograph_index
 from cryorient.particles.sources import ParticleSource
 from cryorient.reconstruction.half_maps import half_maps
 from cryorient.reconstruction.weighted_poses import WeightedPoses

@@ -11,7 +11,7 @@ from cryorient.arrays import Array, PathArg
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map, split, use_threads
 from cryorient.errors import InputError
-from cryorient.limits import MIN_IMAGES_TO_CLASSIFY
+from cryorient.limits import MIN_IMAGES_TO_CLASSIFY, MIN_PARTICLES_FOR_A_MODEL
 from cryorient.particles import Particles
 from cryorient.particles.duplicates import image_keys
 from cryorient.particles.halves import has_half_sets
@@ -26,7 +26,7 @@ _CONTRASTS = {1: "bright", -1: "dark", None: "unclear"}
 PIXELS_CHECKED, PIXELS_PER_TASK = 1 << 28, 1 << 19
 NAMES_LISTED = 100
 # The particles that `train` and `screen` need, and the box that `classify` does, in pixels.
-FEWEST_FOR_A_MODEL, SMALLEST_BOX = 20, 24
+SMALLEST_BOX = 24
 # The images in which anything but noise is looked for.
 IMAGES_FOR_STRUCTURE = 5000
 # Each command that takes particles, and what it needs of them.
@@ -161,7 +161,9 @@ def inspect(particles: Particles | PathArg, *, threads: int | None = None) -> In
         "group": "--symmetry" if "the group" in problems else None,
         "named group": None if group else "--symmetry",
         "each once": "each image once" if _repeats_an_image(opened) else None,
-        "some": f"{FEWEST_FOR_A_MODEL} particles" if usable < FEWEST_FOR_A_MODEL else None,
+        "some": f"{MIN_PARTICLES_FOR_A_MODEL} particles"
+        if usable < MIN_PARTICLES_FOR_A_MODEL
+        else None,
         "many": f"{MIN_IMAGES_TO_CLASSIFY} particles" if usable < MIN_IMAGES_TO_CLASSIFY else None,
         "structure": "images that are not pure noise" if is_noise else None,
         "box": f"a box of {SMALLEST_BOX} px" if grid and grid.box < SMALLEST_BOX else None,

@@ -53,7 +53,7 @@ def download(
 def add_entry(
     particles: options.ParticlesPath,
     name: Annotated[str, Argument(metavar="NAME", help="Of the new entry.")],
-    symmetry: Annotated[str, Option(metavar="G", help="Cn, Dn, T, O, I or I1 to I4.")],
+    symmetry: options.Symmetry = None,
     benchmark_dir: BenchmarkDir = None,
     half: Annotated[
         int | None, Option(min=0, max=1, help="The half that they are. By default they are split.")

@@ -78,6 +78,7 @@ class NetworkEstimator(StoredEstimator):
     def fit(self, particles: Particles) -> Self:
         from cryorient.poses.networks.training import Run  # Lightning is slow to import
 
+        particles.require_sign()
         group, _ = point_group(self.symmetry), particles.poses
         images = ParticleImages(particles, self.preprocessing)
         run = Run(images, group, self.training, self.hardware, self.loss, self.seed)
