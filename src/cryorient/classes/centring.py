@@ -6,8 +6,8 @@ Gaussian prior whose width is learnt too, so images that are centred already sta
 Origins and steps are in fractions of the box.
 """
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from scipy import special
@@ -15,6 +15,7 @@ from scipy import special
 from cryorient.arrays import Array
 from cryorient.classes.class_centres import class_offsets
 from cryorient.classes.kmeans import (
+    ANGLES,
     align_to,
     class_means,
     kmeans,
@@ -30,6 +31,7 @@ from cryorient.compute.devices import device_of
 from cryorient.compute.progress import Advance
 from cryorient.compute.threads import joined, parallel_map, pieces, split
 from cryorient.geometry.grids import hexagonal_lattice
+from cryorient.imaging.disc import FourierDisc
 from cryorient.imaging.fourier_bessel import fourier_bessel_functions
 from cryorient.imaging.steerable import SteerableBasis
 
@@ -45,7 +47,77 @@ IMAGES_PER_CLASS, MOST_CLASSES = 30, 48
 NEIGHBOURS, LANDMARKS = 20, 160
 # A class is never quite an image's own view, so it is trusted a little less than fully.
 LIKENESS = 0.85
-ROWS_PER_TASK, USUAL_SHIFTS = 2048, 100
+ROWS_PER_TASK, USUAL_SHIFTS = 2048, 50
+# A wide search starts at low resolution, where the step is about half the shortest wave.
+COARSE_BAND, COARSE_STEP, COARSE_ANGLES, COARSE_FUNCTIONS = 13, 0.048, 32, 40
+# It sees a fraction of the signal, so its prior is so many times wider in variance, to match.
+COARSE_PRIOR, SHIFTS_KEPT = 6, 14
+
+
+@dataclass(frozen=True)
+class Templates:
+    """Coefficients (templates, ·) in a basis, the mean included, and the angles to try them at."""
+
+    disc: FourierDisc
+    basis: SteerableBasis
+    coefficients: Array
+    angles: int = ANGLES
+
+    @classmethod
+    def of(cls, disc: FourierDisc, components: Components, means: Array) -> "Templates":
+        # The mean is part of every template, so its own match at each shift counts.
+        return cls(disc, components.basis, LIKENESS * means + components.mean)
+
+    @cached_property
+    def low_passed(self) -> "Templates":
+        """On the first tiles, in the few functions that hold most of what is left of them."""
+        basis, functions = _coarse_basis(self.disc)
+        transforms, centred = self.basis.synthesise(self.coefficients), np.zeros((len(self), 2))
+        blocks = np.split(basis.expand(transforms, centred), basis.layout.starts[1:-1], axis=1)
+        eigen = [np.linalg.eigh((block.T @ block.conj()).real) for block in blocks]
+        least = np.sort(np.concatenate([power for power, _ in eigen]))[-COARSE_FUNCTIONS:][0]
+        radial = {
+            m: functions[m] @ axes[:, power >= least]
+            for m, (power, axes) in zip(basis.layout.orders, eigen, strict=True)
+            if power[-1] >= least
+        }
+        basis = SteerableBasis.from_radial(basis.frequencies, radial)
+        return Templates(self.disc, basis, basis.expand(transforms, centred), COARSE_ANGLES)
+
+    def __len__(self) -> int:
+        return len(self.coefficients)
+
+    def posterior(self, transforms: Array, trials: Array, variance: float) -> tuple[Array, Array]:
+        """The probabilities (n, shifts) of trial origins (n, shifts, 2), and the best templates."""
+        device, shifts = device_of(transforms), trials.shape[1]
+
+        def score(piece: slice) -> tuple[Array, Array]:
+            count = piece.stop - piece.start
+            images = self.basis.expand(
+                transforms[piece], trials[piece].reshape(-1, 2), np.repeat(np.arange(count), shifts)
+            )
+            scores = log_likelihoods(self.basis.layout, images, self.coefficients, self.angles)
+            scores = scores.reshape(count, shifts, -1)
+            scores -= device.put((trials[piece] ** 2).sum(axis=2) / (2 * variance))[..., None]
+            scores -= scores.max(axis=(1, 2), keepdims=True)
+            weights = device.xp.exp(device.xp.maximum(scores, -40))
+            by_shift, by_template = device.get((weights.sum(axis=2), weights.sum(axis=1)))
+            return by_shift / by_shift.sum(axis=1, keepdims=True), by_template.argmax(axis=1)
+
+        size = device.batch_factor * ROWS_PER_TASK // shifts
+        by_shift, label = joined(parallel_map(score, pieces(len(transforms), size)))
+        return by_shift, label
+
+
+@lru_cache(maxsize=4)
+def _coarse_basis(disc: FourierDisc) -> tuple[SteerableBasis, dict[int, Array]]:
+    """Fourier-Bessel functions out to `COARSE_BAND`, on the first tiles of a disc."""
+    inside = disc.counted * (disc.radii < COARSE_BAND)
+    tiles = np.flatnonzero(inside.any(axis=1))[-1] + 1
+    functions = fourier_bessel_functions(
+        FourierDisc(disc.box, disc.frequencies[:tiles], inside[:tiles])
+    )
+    return SteerableBasis.from_radial(disc.frequencies[:tiles], functions), functions
 
 
 def centre(whitened: Whitened, seed: int = 0, most_rounds: int = NEIGHBOUR_ROUNDS) -> Array:
@@ -74,21 +146,19 @@ def centre(whitened: Whitened, seed: int = 0, most_rounds: int = NEIGHBOUR_ROUND
             components.basis.layout, means[round_ % 2 :: 2], min(LANDMARKS, len(sample) // 6)
         )
         spectra = (whitened if round_ + 1 == rounds else sample).spectra
-        work = partial(_match_twice, components, templates, variance)
+        work = partial(_match_twice, Templates.of(whitened.disc, components, templates), variance)
         origins = np.concatenate(list(map_shares("Centring", work, spectra)))
     return origins
 
 
-def _match_twice(
-    components: Components, templates: Array, variance: float, spectra: Array, advance: Advance
-) -> Array:
+def _match_twice(templates: Templates, variance: float, spectra: Array, advance: Advance) -> Array:
     """Origins (n, 2), from shifts over the whole prior and then from finer ones."""
     pairs = USUAL_SHIFTS * len(spectra) * len(templates)
-    device, origins = matching_device(components.basis.layout, templates, pairs), []
+    device, origins = matching_device(templates.basis.layout, templates.coefficients, pairs), []
     for own in split(spectra, TRAINING_IMAGES * device.batch_factor):
         own = device.put(own)
-        rough = _match(own, components, templates, variance)[0]
-        origins.append(_match(own, components, templates, variance, rough)[0])
+        rough = _match(own, templates, variance)[0]
+        origins.append(_match(own, templates, variance, rough)[0])
         advance(len(own))
     return np.concatenate(origins)
 
@@ -130,11 +200,12 @@ def centre_on_classes(
         assignment, spread = replace(assignment, label=_refill(assignment.label, classes, rng)), 0.0
         for own in (fold == number for number in range(FOLDS)):
             # An image is matched to averages that hold none of its own noise.
-            templates = class_means(components, images[~own], assignment[~own], classes)[0]
+            means = class_means(components, images[~own], assignment[~own], classes)[0]
+            templates = Templates.of(whitened.disc, components, means)
             spectra, around = whitened.spectra[own], None if wide else origins[own]
-            origins[own], spreads, label = _match(spectra, components, templates, variance, around)
+            origins[own], spreads, label = _match(spectra, templates, variance, around)
             images[own] = components.expand(spectra, origins[own])
-            assignment[own] = align_to(layout, images[own], templates, label)
+            assignment[own] = align_to(layout, images[own], means, label)
             spread += spreads.sum() / len(whitened)
         origins -= class_offsets(
             whitened.disc, components, images, origins, assignment, classes, variance
@@ -154,40 +225,35 @@ def _refill(label: Array, classes: int, rng: np.random.Generator) -> Array:
 
 
 def _match(
-    spectra: Array,
-    components: Components,
-    templates: Array,
-    variance: float,
-    around: Array | None = None,
+    transforms: Array, templates: Templates, variance: float, around: Array | None = None
 ) -> tuple[Array, Array, Array]:
-    """Try shifts over the whole prior, or around some origins, on the spectra's device.
+    """Try shifts over the whole prior, or around some origins, on the transforms' device.
 
     Returns origins (n, 2), what the posterior adds to their mean square, and the best templates.
     """
-    sd, device, xp = np.sqrt(variance), device_of(spectra), device_of(spectra).xp
-    step = min(WIDE_STEP if around is None else NEAR_STEP, 1.5 * sd)
-    offsets = hexagonal_lattice(step, min(3.3 * sd, FARTHEST) if around is None else 2.01 * step)
-    starts = np.zeros((len(spectra), 2)) if around is None else around
-    adjacent = np.linalg.norm(offsets[:, None] - offsets, axis=2) < 1.5 * step
-    # The mean is part of every template, so its own match at each shift counts.
-    basis, whole = components.basis, LIKENESS * templates + components.mean
-
-    def match(piece: slice) -> tuple[Array, Array, Array]:
-        trials = starts[piece, None] + offsets
-        images = basis.expand(
-            spectra[piece], trials.reshape(-1, 2), np.repeat(np.arange(len(trials)), len(offsets))
-        )
-        scores = log_likelihoods(basis.layout, images, whole).reshape(len(trials), len(offsets), -1)
-        scores -= device.put((trials**2).sum(axis=2) / (2 * variance))[..., None]
-        weights = xp.exp(xp.maximum(scores - scores.max(axis=(1, 2), keepdims=True), -40))
-        by_shift, by_template = device.get((weights.sum(axis=2), weights.sum(axis=1)))
-        by_shift /= by_shift.sum(axis=1, keepdims=True)
-        peak = by_shift * adjacent[by_shift.argmax(axis=1)]
-        found = starts[piece] + peak @ offsets / peak.sum(axis=1, keepdims=True)
-        spread = (np.einsum("ns,nsi->n", by_shift, trials**2) - (found**2).sum(axis=1)) / 2
-        return found, spread, by_template.argmax(axis=1)
-
-    size = device.batch_factor * ROWS_PER_TASK // len(offsets)
-    parts = parallel_map(match, pieces(len(spectra), size))
-    found, spread, label = joined(parts)
+    sd = np.sqrt(variance)
+    if around is not None:
+        step = min(NEAR_STEP, 1.5 * sd)
+        trials = around[:, None] + hexagonal_lattice(step, 2.01 * step)
+    else:
+        step = min(WIDE_STEP, 1.5 * sd)
+        trials = _likely_shifts(transforms, templates, variance, step, min(3.3 * sd, FARTHEST))
+    by_shift, label = templates.posterior(transforms, trials, variance)
+    best = trials[np.arange(len(trials)), by_shift.argmax(axis=1)]
+    peak = by_shift * (np.linalg.norm(trials - best[:, None], axis=2) < 1.5 * step)
+    found = np.einsum("ns,nsi->ni", peak, trials) / peak.sum(axis=1, keepdims=True)
+    spread = (np.einsum("ns,nsi->n", by_shift, trials**2) - (found**2).sum(axis=1)) / 2
     return found, spread, label
+
+
+def _likely_shifts(
+    transforms: Array, templates: Templates, variance: float, step: float, reach: float
+) -> Array:
+    """(n, shifts, 2) the points of a lattice that a search at low resolution favours."""
+    fine, coarse = hexagonal_lattice(step, reach), hexagonal_lattice(COARSE_STEP, reach)
+    if len(fine) <= 5 * SHIFTS_KEPT:
+        return np.broadcast_to(fine, (len(transforms), *fine.shape))
+    trials = np.broadcast_to(coarse, (len(transforms), *coarse.shape))
+    by_shift = templates.low_passed.posterior(transforms, trials, COARSE_PRIOR * variance)[0]
+    nearness = np.exp(-2 * ((coarse[:, None] - fine) ** 2).sum(axis=2) / COARSE_STEP**2)
+    return fine[np.argpartition(by_shift @ nearness, -SHIFTS_KEPT, axis=1)[:, -SHIFTS_KEPT:]]

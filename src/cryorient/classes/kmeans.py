@@ -44,9 +44,9 @@ def matching_device(layout: Layout, images: Array, pairs: int) -> Device:
     return choose_device("class averaging", SECONDS_PER_PAIR * pairs, trial)
 
 
-def log_likelihoods(layout: Layout, images: Array, templates: Array) -> Array:
+def log_likelihoods(layout: Layout, images: Array, templates: Array, angles: int = ANGLES) -> Array:
     """(images, templates) −½·d_RID², up to a constant for each image, on the images' device."""
-    correlations = layout.best_correlations(images, in_blocks(templates), ANGLES)
+    correlations = layout.best_correlations(images, in_blocks(templates), angles)
     norms = device_of(images).put((np.abs(templates) ** 2).sum(axis=1))
     return correlations[:, : len(templates)] - norms / 2
 
