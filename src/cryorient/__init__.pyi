@@ -32,6 +32,7 @@ from .workflows.poses import distribution as distribution
 from .workflows.poses import predict as predict
 from .workflows.poses import refine as refine
 from .workflows.poses import train as train
+from .workflows.postprocessing import postprocess as postprocess
 from .workflows.scoring import score as score
 from .workflows.screening import screen as screen
 from .workflows.selection import select as select

@@ -12,7 +12,8 @@ from cryorient.imaging import Grid
 from cryorient.maps.shells import half_shell_products, in_shells, sector_directions, transform_of
 from cryorient.maps.volume import Map
 
-THRESHOLDS = {"0143": 0.143, "05": 0.5}
+GOLD_STANDARD_FSC = 0.143  # Rosenthal and Henderson (2003)
+THRESHOLDS = {"0143": GOLD_STANDARD_FSC, "05": 0.5}
 # Bias leaks a little past the edge of the band that was aligned.
 SHELLS_PAST_ALIGNMENT = 2
 # Cones of 20° half-angle, 15° apart, put together from sectors of about 9°.
@@ -80,7 +81,7 @@ class MapComparison:
     def resolution_angstrom(self, threshold: float) -> float | None:
         """None where a shared reference alone could have produced it."""
         resolution = self.fsc.resolution_angstrom(threshold)
-        return resolution if self._is_independent(resolution) else None
+        return resolution if self.is_independent(resolution) else None
 
     def directional_resolutions_angstrom(self) -> Array:
         """(directions,) at FSC 0.143, within a cone around each (Tan and others 2017)."""
@@ -92,7 +93,7 @@ class MapComparison:
         if self.resolution_angstrom(0.143) is None:
             return None
         figures = np.quantile(self.directional_resolutions_angstrom(), DIRECTIONAL_QUANTILES)
-        return [figure if self._is_independent(figure) else None for figure in figures.tolist()]
+        return [figure if self.is_independent(figure) else None for figure in figures.tolist()]
 
     def summary(self) -> dict[str, Any]:
         """The correlation and resolutions, ready for JSON."""
@@ -114,7 +115,8 @@ class MapComparison:
             "fsc": self.fsc.values.tolist(),
         }
 
-    def _is_independent(self, resolution_angstrom: float) -> bool:
+    def is_independent(self, resolution_angstrom: float) -> bool:
+        """Whether a resolution lies beyond what a shared reference could have produced."""
         side, shared = self.fsc.grid.side_angstrom, self.shared_resolution_angstrom
         return not shared or side / resolution_angstrom >= side / shared + SHELLS_PAST_ALIGNMENT
 

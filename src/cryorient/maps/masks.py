@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
-from cryorient.imaging import distance_from_centre, soft_edge
+from cryorient.arrays import Array
+from cryorient.imaging import Grid, distance_from_centre, soft_edge
 from cryorient.maps.volume import Map
 
 WORKING_BOX = 64
@@ -32,8 +33,19 @@ def automatic_mask(density: Map) -> Map:
     molecule = dense & (sizes >= 0.02 * sizes.max())[labels]  # specks of noise go
     if not molecule.any():
         molecule = radius < 0.4
-    distance = ndimage.distance_transform_edt(~molecule, sampling=pixel).astype(np.float32)
-    mask = soft_edge(distance, max(MARGIN_ANGSTROM, pixel), max(EDGE_ANGSTROM, 3 * pixel))
-    return Map(
-        Map(mask, pixel).resampled(density.grid).density.clip(0, 1), density.pixel_size_angstrom
-    )
+    return _soft_around(molecule, pixel, density.grid)
+
+
+def widened(mask: Map) -> Map:
+    """A mask around another, with the margin and soft edge of an automatic one."""
+    coarse = mask.resampled(mask.grid.with_box(min(mask.grid.box, WORKING_BOX)))
+    pixel = coarse.pixel_size_angstrom
+    blurred = ndimage.gaussian_filter(coarse.density, max(BLUR_ANGSTROM / pixel, 1))
+    return _soft_around(blurred >= THRESHOLD * blurred.max(), pixel, mask.grid)
+
+
+def _soft_around(region: Array, pixel_angstrom: float, grid: Grid) -> Map:
+    distance = ndimage.distance_transform_edt(~region, sampling=pixel_angstrom).astype(np.float32)
+    margin, edge = max(MARGIN_ANGSTROM, pixel_angstrom), max(EDGE_ANGSTROM, 3 * pixel_angstrom)
+    mask = Map(soft_edge(distance, margin, edge), pixel_angstrom).resampled(grid)
+    return Map(mask.density.clip(0, 1), grid.pixel_size_angstrom)

@@ -1,6 +1,6 @@
 """From half maps to a resolution, a sharpened map, and its difference from another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -56,19 +56,25 @@ class HalfMaps:
         return compare_maps(self.first, self.second).fsc
 
     @cached_property
+    def randomised_fsc(self) -> FscCurve:
+        """Masked, of maps with random phases from where the unmasked FSC falls below 0.8.
+
+        It is zero in the shells that keep their phases, and in those just beyond.
+        """
+        start, grid = self.unmasked_fsc.crossing(RANDOMISE_BELOW_FSC), self.mask.grid
+        shells = np.arange(grid.box // 2 + 1)
+        if start is None:
+            return FscCurve(np.zeros(len(shells)), grid)
+        rng = np.random.default_rng(0)
+        first, second = (_randomised(half, start, rng) for half in (self.first, self.second))
+        chance = compare_maps(first, second, self.mask).fsc.values
+        return FscCurve(chance * (shells > start + SHELLS_SPREAD), grid)
+
+    @cached_property
     def fsc(self) -> FscCurve:
         """Masked, less what the mask gives maps whose phases are random (Chen et al. 2013)."""
-        start = self.unmasked_fsc.crossing(RANDOMISE_BELOW_FSC)
-        if start is None:
-            return self.masked_fsc
-        rng = np.random.default_rng(0)
-        randomised = (_randomised(half, start, rng) for half in (self.first, self.second))
-        chance = compare_maps(next(randomised), next(randomised), self.mask).fsc.values.clip(
-            0, 0.99
-        )
-        masked = self.masked_fsc.values
-        beyond = np.arange(len(masked)) > start + SHELLS_SPREAD
-        return FscCurve(np.where(beyond, (masked - chance) / (1 - chance), masked), self.mask.grid)
+        chance = self.randomised_fsc.values.clip(0, 0.99)
+        return FscCurve((self.masked_fsc.values - chance) / (1 - chance), self.mask.grid)
 
     @cached_property
     def weights(self) -> Array:
@@ -124,4 +130,4 @@ def _randomised(density: Map, radius: float, rng: np.random.Generator) -> Map:
     noise *= np.abs(transform) / np.maximum(np.abs(noise), 1e-30)
     np.copyto(transform, noise, where=fourier_radii(density.grid.box) > radius)
     values = fft.irfftn(transform, density.density.shape, workers=thread_count())
-    return Map(values, density.pixel_size_angstrom)
+    return replace(density, density=values)

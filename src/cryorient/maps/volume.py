@@ -145,3 +145,9 @@ def fourier_radii(box: int) -> Array:
     """The float32 radius, in Fourier pixels, of each sample of a cube's `rfftn`."""
     squares = (fft.fftfreq(box, 1 / box).round() ** 2).astype(np.float32)
     return np.sqrt(squares[:, None, None] + squares[:, None] + squares[: box // 2 + 1])
+
+
+def cropped_transform(transform: Array, box: int) -> Array:
+    """The low frequencies of a cube's `rfftn`, as that of a smaller cube."""
+    kept = fft.fftfreq(box, 1 / box).round().astype(int)
+    return transform[kept[:, None], kept, : box // 2 + 1]

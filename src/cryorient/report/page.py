@@ -25,7 +25,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def _data_url(picture: Figure | Array) -> str:
-    """A figure, or a grey image with y upwards, as a PNG inside the page."""
+    """A figure, or a grey or RGB image with y upwards, as a PNG inside the page."""
     buffer = io.BytesIO()
     if isinstance(picture, Figure):
         picture.savefig(buffer, format="png", dpi=DOTS_PER_INCH, pil_kwargs={"compress_level": 3})

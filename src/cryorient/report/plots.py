@@ -1,6 +1,6 @@
 """Figures. They use no pyplot, so they need no display and leave no global state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,33 +48,39 @@ def error_histogram(errors_degrees: Array) -> Figure:
 
 def error_by_view(views: Array, errors_degrees: Array, group: PointGroup) -> Figure:
     """Counts and mean errors in cells of equal area. A particle counts at each symmetry mate."""
+    counts, sums = (sums_by_view(views, group, own) for own in (None, errors_degrees))
+    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+    figure, panels = pair(3.0, gap=0.2)
+    sphere(panels[0], counts / counts.mean(), "Particles, relative to uniform", "viridis")
+    sphere(panels[1], means, "Mean error (°)", "YlOrRd")
+    return figure
+
+
+def sums_by_view(views: Array, group: PointGroup, values: Array | None = None) -> Array:
+    """(rows, 2·rows) of values (n,), or counts, over cos(tilt) and rot of each symmetry mate."""
     step = max(len(views) * len(group) // MOST_VIEWS, 1)
     x, y, z = (group.operators @ views[::step].T).transpose(1, 0, 2).reshape(3, -1)
     rows = int(np.clip(np.sqrt(len(z) / 50), 4, 18))
     cells = (z.clip(-1, 1), np.degrees(np.arctan2(y, x)), (rows, 2 * rows), ((-1, 1), (-180, 180)))
-    counts = np.histogram2d(*cells)[0]
-    sums = np.histogram2d(*cells, weights=np.tile(errors_degrees[::step], len(group)))[0]
-    means = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
-    figure, panels = pair(3.0, gap=0.2)
-    layers = (
-        ("Particles, relative to uniform", counts / counts.mean(), "viridis"),
-        ("Mean error (°)", means, "YlOrRd"),
+    weights = None if values is None else np.tile(values[::step], len(group))
+    return np.histogram2d(*cells, weights=weights)[0]
+
+
+def sphere(panel: Any, values: Array, title: str, colours: str, lowest: float | None = 0) -> None:
+    """Draw values over cos(tilt) and rot, which gives equal areas to equal solid angles."""
+    image = panel.imshow(
+        values,
+        colours,
+        origin="lower",
+        extent=(-180, 180, -1, 1),
+        aspect="auto",
+        vmin=lowest,
+        interpolation="nearest",
     )
     tilts = [180, 120, 90, 60, 0]
-    for panel, (title, values, colours) in zip(panels, layers, strict=True):
-        image = panel.imshow(
-            values,
-            colours,
-            origin="lower",
-            extent=(-180, 180, -1, 1),
-            aspect="auto",
-            vmin=0,
-            interpolation="nearest",
-        )
-        panel.set(title=title, xlabel="rot (°)", ylabel="tilt (°)", xticks=range(-180, 181, 90))
-        panel.set_yticks(np.cos(np.radians(tilts)), map(str, tilts))
-        figure.colorbar(image, ax=panel, fraction=0.06, pad=0.03)
-    return figure
+    panel.set(title=title, xlabel="rot (°)", ylabel="tilt (°)", xticks=range(-180, 181, 90))
+    panel.set_yticks(np.cos(np.radians(tilts)), map(str, tilts))
+    panel.figure.colorbar(image, ax=panel, fraction=0.06, pad=0.03)
 
 
 def fsc_curves(
@@ -83,18 +89,26 @@ def fsc_curves(
     """Two titled panels of named curves. The band that poses were aligned in is shaded."""
     figure, axes = pair(3.6)
     for panel, (title, curves) in zip(axes, panels.items(), strict=True):
-        for colour, (name, curve) in zip((GREY, ORANGE, BLUE), curves.items(), strict=False):
-            panel.plot(curve.frequencies[1:], curve.values[1:], color=colour, label=name)
-        for threshold in THRESHOLDS.values():
-            panel.axhline(threshold, color=GREY, linewidth=0.6, linestyle=":")
-        if aligned_angstrom:
-            panel.axvspan(
-                0, 1 / aligned_angstrom, color="#f2f2f2", zorder=0, label="Used in alignment"
-            )
-        resolution_axis(panel, curve.frequencies[-1])
-        panel.set(title=title, ylabel="FSC", ylim=(-0.1, 1.03))
+        fsc_panel(panel, title, curves, aligned_angstrom)
     axes[0].legend(loc="lower left", fontsize=9, framealpha=0.9)
     return figure
+
+
+def fsc_panel(
+    panel: Any,
+    title: str,
+    curves: Mapping[str, FscCurve],
+    aligned_angstrom: float | None,
+    colours: Sequence[str] = (GREY, ORANGE, BLUE),
+) -> None:
+    for colour, (name, curve) in zip(colours, curves.items(), strict=False):
+        panel.plot(curve.frequencies[1:], curve.values[1:], color=colour, label=name)
+    for threshold in THRESHOLDS.values():
+        panel.axhline(threshold, color=GREY, linewidth=0.6, linestyle=":")
+    if aligned_angstrom:
+        panel.axvspan(0, 1 / aligned_angstrom, color="#f2f2f2", zorder=0, label="Used in alignment")
+    resolution_axis(panel, curve.frequencies[-1])
+    panel.set(title=title, ylabel="FSC", ylim=(-0.1, 1.03))
 
 
 def resolution_axis(panel: Any, highest_frequency: float) -> None:

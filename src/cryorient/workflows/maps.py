@@ -99,6 +99,17 @@ def fsc(
         mask: multiplies both maps. The FSC is not corrected for it.
         pixel_size_angstrom: supplies or replaces that in the files' headers.
     """
+    with use_threads(threads):
+        return compare_maps(*read_pair(first, second, mask, pixel_size_angstrom))
+
+
+def read_pair(
+    first: Map | PathArg,
+    second: Map | PathArg,
+    mask: Map | PathArg | None,
+    pixel_size_angstrom: float | None,
+) -> tuple[Map, Map, Map | None]:
+    """Two maps that must share a grid, and a mask on it."""
     a, b = (m if isinstance(m, Map) else read_map(m, pixel_size_angstrom) for m in (first, second))
     if not a.grid.matches(b.grid):
         raise InputError(f"{second}: has {b.grid}, but {first} has {a.grid}")
@@ -106,5 +117,4 @@ def fsc(
         mask = mask.resampled(a.grid)
     elif mask is not None:
         mask = read_mask(mask, a.grid, same_box_suffices=pixel_size_angstrom is not None)
-    with use_threads(threads):
-        return compare_maps(a, b, mask)
+    return a, b, mask

@@ -1,4 +1,4 @@
-"""`reconstruct` and `fsc`."""
+"""`reconstruct`, `postprocess`, `align` and `fsc`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +11,8 @@ from cryorient.cli.options import Json, Overwrite, Seed, Threads, opens_particle
 from cryorient.cli.printing import Lines, Result
 
 app = Typer()
+
+PixelSize = Annotated[float | None, Option(help="Supply or replace the maps' pixel size, in Å.")]
 
 
 @app.command()
@@ -51,13 +53,42 @@ def reconstruct(
 
 
 @app.command()
+def postprocess(
+    first: Annotated[Path, Argument(metavar="HALF1.mrc")],
+    second: Annotated[Path, Argument(metavar="HALF2.mrc")],
+    output: options.OutputFolder,
+    mask: options.Mask = None,
+    symmetry: Annotated[
+        str | None,
+        Option(
+            metavar="G", help="The group that was imposed. By default that which the maps have."
+        ),
+    ] = None,
+    pixel_size: PixelSize = None,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """From half maps to a resolution, a sharpened map, its local resolution and its hand."""
+    result = cryorient.postprocess(
+        first,
+        second,
+        output,
+        mask=mask,
+        symmetry=symmetry,
+        pixel_size_angstrom=pixel_size,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show(result.to_dict(), postprocessing_lines, json, output)
+
+
+@app.command()
 def fsc(
     first: Annotated[Path, Argument(metavar="A.mrc")],
     second: Annotated[Path, Argument(metavar="B.mrc")],
     mask: options.Mask = None,
-    pixel_size: Annotated[
-        float | None, Option(help="Supply or replace the maps' pixel size, in Å.")
-    ] = None,
+    pixel_size: PixelSize = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
@@ -66,6 +97,21 @@ def fsc(
         first, second, mask=mask, pixel_size_angstrom=pixel_size, threads=threads
     )
     printing.show(comparison.to_dict(), _map_comparison_lines, json)
+
+
+def postprocessing_lines(result: Result) -> Lines:
+    yield "Grid", f"{result['box']} px of {result['pixel_size_angstrom']:.4g} Å"
+    yield "Symmetry", result["group"]
+    if (resolution := result["resolution_angstrom"]) is None:
+        yield "Resolution", f"none: {result['why_no_resolution']}"
+    else:
+        limit = ", limited by Nyquist" * result["limited_by_nyquist"]
+        yield "Resolution", f"{resolution:.2f} Å at FSC 0.143, corrected for the mask{limit}"
+        yield from printing.sampling(result)
+        yield "Local", "{:.1f} to {:.1f} Å".format(*result["local_range_angstrom"])
+        yield "B-factor", f"{result['b_factor_angstrom2']:.0f} Å²"
+    for note in result["notes"]:
+        yield "Note", note
 
 
 def _reconstruction_lines(result: Result) -> Lines:

@@ -1,0 +1,144 @@
+"""The last step of a refinement: a mask, the resolution, and the sharpened map."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cryorient.compute.memory import require_memory
+from cryorient.geometry import PointGroup
+from cryorient.maps.fsc import DIRECTIONS, GOLD_STANDARD_FSC, compare_maps
+from cryorient.maps.local_resolution import local_resolution
+from cryorient.maps.masks import automatic_mask, widened
+from cryorient.maps.postprocessing import RELIABLE_FSC, HalfMaps
+from cryorient.maps.validation import is_too_tight, why_no_resolution, with_cutoff
+from cryorient.maps.volume import Map
+
+BYTES_PER_VOXEL = 70
+LOCAL_QUANTILES = (0.05, 0.95)
+# Views are called uneven if the worst direction's resolution is this many times the best's.
+ANISOTROPY = 1.5
+
+
+@dataclass(frozen=True, repr=False)
+class FinalMap:
+    """What post-processing makes of two half maps.
+
+    Attributes:
+        map: their mean, filtered by the FSC and sharpened. It is not masked.
+        halves: the half maps, the mask that was used, and the FSC curves.
+        resolution_angstrom: at 0.143 in the mask-corrected FSC, or None for `why_no_resolution`.
+        b_factor_angstrom2: the fall-off that sharpening undid; positive, or zero for none.
+        local_resolution: in Å. It is zero outside the mask, and everywhere with no resolution.
+        notes: what qualifies the result, in sentences.
+    """
+
+    map: Map
+    halves: HalfMaps
+    group: PointGroup
+    resolution_angstrom: float | None
+    why_no_resolution: str | None
+    b_factor_angstrom2: float
+    local_resolution: Map
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        resolution = self.resolution_angstrom
+        claim = f"{resolution:.2f} Å" if resolution else "no resolution"
+        return f"<final map of {self.map.grid} in {self.group}: {claim}>"
+
+    @property
+    def mask(self) -> Map:
+        return self.halves.mask
+
+    @property
+    def limited_by_nyquist(self) -> bool:
+        crossing = self.halves.fsc.crossing(GOLD_STANDARD_FSC)
+        return self.resolution_angstrom is not None and crossing is None
+
+    @property
+    def directional_range_angstrom(self) -> list[float | None] | None:
+        """The best and the worst over directions."""
+        return self.halves.masked.directional_range_angstrom() if self.resolution_angstrom else None
+
+    @property
+    def local_range_angstrom(self) -> list[float] | None:
+        """What 90% of the voxels in the mask lie between."""
+        if self.resolution_angstrom is None:
+            return None
+        inside = self.local_resolution.density[self.mask.density > self.mask.density.max() / 2]
+        return np.quantile(inside, LOCAL_QUANTILES).tolist()
+
+    def to_dict(self) -> dict[str, Any]:
+        halves, claimed = self.halves, self.resolution_angstrom is not None
+        by_direction = np.c_[DIRECTIONS, halves.masked.directional_resolutions_angstrom()]
+        return {
+            "group": self.group.name,
+            "resolution_angstrom": self.resolution_angstrom,
+            "why_no_resolution": self.why_no_resolution,
+            "limited_by_nyquist": self.limited_by_nyquist,
+            "b_factor_angstrom2": self.b_factor_angstrom2,
+            "local_range_angstrom": self.local_range_angstrom,
+            "directional_range_angstrom": self.directional_range_angstrom,
+            "aligned_resolution_angstrom": halves.masked.shared_resolution_angstrom,
+            **asdict(self.map.grid),
+            "notes": list(self.notes),
+            "curves": {
+                "frequency_per_angstrom": halves.fsc.frequencies.tolist(),
+                "corrected": halves.fsc.values.tolist(),
+                "masked": halves.masked_fsc.values.tolist(),
+                "unmasked": halves.unmasked_fsc.values.tolist(),
+                "phase_randomised": halves.randomised_fsc.values.tolist(),
+            },
+            "resolution_by_direction": by_direction.round(3).tolist() if claimed else None,
+        }
+
+
+def final_map(first: Map, second: Map, group: PointGroup, mask: Map | None = None) -> FinalMap:
+    """Post-process half maps on one grid, in which `group` was imposed.
+
+    Args:
+        mask: by default one is made. One that is too tight is widened.
+    """
+    require_memory(BYTES_PER_VOXEL * first.grid.box**3, "post-processing", "bin the maps first")
+    first, second = with_cutoff(first, second)
+    molecule, notes = _molecule_mask(first, second), []
+    halves = HalfMaps(first, second, mask or molecule)
+    if mask and is_too_tight(halves):
+        halves = HalfMaps(first, second, widened(mask))
+        notes.append("The mask was tight or sharp enough to raise the FSC, so it was widened.")
+    if reason := why_no_resolution(halves, molecule, group):
+        nowhere = Map(np.zeros_like(first.density), first.pixel_size_angstrom)
+        return FinalMap(halves.sharpened(0), halves, group, None, reason, 0, nowhere, tuple(notes))
+    cutoff = max(own.cutoff_angstrom or 0 for own in (first, second))
+    resolution = max(halves.fsc.resolution_angstrom(GOLD_STANDARD_FSC), cutoff)
+    b_factor = halves.b_factor_angstrom2
+    local = local_resolution(first, second, halves.mask, resolution)
+    result = FinalMap(halves.sharpened(b_factor), halves, group, resolution, None, b_factor, local)
+    return replace(result, notes=(*notes, *_limits(result, cutoff)))
+
+
+def _molecule_mask(first: Map, second: Map) -> Map:
+    """From the reliable shells alone: a mask that follows the noise would make it agree."""
+    last = compare_maps(first, second).fsc.crossing(RELIABLE_FSC) or first.grid.box
+    gain = np.clip((max(last, 4) + 2 - np.arange(first.grid.box // 2 + 1)) / 4, 0, 1)
+    both = Map(first.density + second.density, first.pixel_size_angstrom)
+    return automatic_mask(both.filtered(gain))
+
+
+def _limits(result: FinalMap, cutoff_angstrom: float) -> list[str]:
+    notes = []
+    if result.limited_by_nyquist:
+        notes.append(
+            "Nyquist is the limit: the half maps agree in every shell. "
+            "Extract the particles again with smaller pixels, and refine those."
+        )
+    elif result.resolution_angstrom == cutoff_angstrom:
+        notes.append(
+            f"A low-pass filter at {cutoff_angstrom:.1f} Å is the limit: the half maps agree as "
+            "far as they hold data. Unfiltered data would resolve more."
+        )
+    best, worst = result.directional_range_angstrom or (None, None)
+    if best and (worst is None or worst > ANISOTROPY * best):
+        notes.append("The resolution depends strongly on direction, as with preferred orientation.")
+    return notes

@@ -1,0 +1,85 @@
+"""`postprocess`, and the files that it shares with `solve`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cryorient.arrays import PathArg
+from cryorient.compute.threads import use_threads
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, point_group
+from cryorient.io.outputs import staged_in, write_json, write_page
+from cryorient.maps.final_map import FinalMap, final_map
+from cryorient.maps.symmetry_mates import MateTest
+from cryorient.maps.volume import Map
+from cryorient.report.final_map import Course, final_map_report
+from cryorient.workflows.maps import read_pair
+
+FINAL_MAP_FILES = ("map.mrc", "mask.mrc", "local_resolution.mrc", "report.html", "result.json")
+RESULT_VERSION = 1
+
+
+def postprocess(
+    first: Map | PathArg,
+    second: Map | PathArg,
+    output: PathArg | None = None,
+    *,
+    mask: Map | PathArg | None = None,
+    symmetry: str | PointGroup | None = None,
+    pixel_size_angstrom: float | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> FinalMap:
+    """The mask-corrected resolution, sharpened map, local resolution and hand of two half maps.
+
+    Args:
+        first, second: unfiltered and unmasked, from independent half sets.
+        mask: by default one is made. One that is too tight is widened.
+        symmetry: the group that was imposed. By default, the one that the maps have.
+        pixel_size_angstrom: supplies or replaces that in the files' headers.
+    """
+    paths = [own for own in (first, second, mask) if own and not isinstance(own, Map)]
+    group = point_group(symmetry) if symmetry else None
+    with (
+        use_threads(threads),
+        staged_in(output, FINAL_MAP_FILES, overwrite=overwrite, inputs=paths) as drafts,
+    ):
+        a, b, mask = read_pair(first, second, mask, pixel_size_angstrom)
+        for name, half in ((first, a), (second, b)):
+            if np.ptp(half.density) == 0:
+                raise InputError(f"{name}: is constant, so it is no half map")
+        result = final_map(a, b, group or _imposed_group(a, b), mask)
+        if drafts:
+            names = [own.name for own in map(Path, paths[:2])] if first is not a else ["half maps"]
+            write_final_map(drafts, result, " and ".join(names))
+    return result
+
+
+def write_final_map(
+    drafts: Mapping[str, Path],
+    result: FinalMap,
+    name: str,
+    course: Course | None = None,
+    facts: Mapping[str, Any] | None = None,
+) -> None:
+    """Write `FINAL_MAP_FILES`, each to the draft of its name.
+
+    Args:
+        name: of the input, for the report's title.
+        course: what a refinement adds to the report.
+        facts: what it adds to result.json. They replace the map's own, key by key.
+    """
+    result.map.write(drafts["map.mrc"])
+    result.mask.write(drafts["mask.mrc"])
+    result.local_resolution.write(drafts["local_resolution.mrc"])
+    write_page(drafts["report.html"], final_map_report(result, name, course or Course()))
+    record = {"format_version": RESULT_VERSION, **result.to_dict(), **(facts or {})}
+    write_json(drafts["result.json"], record)
+
+
+def _imposed_group(first: Map, second: Map) -> PointGroup:
+    """That of their difference, which is noise, and so has no symmetry but what was imposed."""
+    noise = Map(first.density - second.density, first.pixel_size_angstrom)
+    return MateTest.of_map(noise if noise.density.any() else first).group_shown(point_group("I"))
