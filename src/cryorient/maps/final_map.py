@@ -8,6 +8,7 @@ import numpy as np
 from cryorient.compute.memory import require_memory
 from cryorient.geometry import PointGroup
 from cryorient.maps.fsc import DIRECTIONS, GOLD_STANDARD_FSC, compare_maps
+from cryorient.maps.hand import Hand, find_hand
 from cryorient.maps.local_resolution import local_resolution
 from cryorient.maps.masks import automatic_mask, widened
 from cryorient.maps.postprocessing import RELIABLE_FSC, HalfMaps
@@ -30,6 +31,7 @@ class FinalMap:
         resolution_angstrom: at 0.143 in the mask-corrected FSC, or None for `why_no_resolution`.
         b_factor_angstrom2: the fall-off that sharpening undid; positive, or zero for none.
         local_resolution: in Å. It is zero outside the mask, and everywhere with no resolution.
+        hand: of `map`, which is not flipped; `mirrored` does that.
         notes: what qualifies the result, in sentences.
     """
 
@@ -40,6 +42,7 @@ class FinalMap:
     why_no_resolution: str | None
     b_factor_angstrom2: float
     local_resolution: Map
+    hand: Hand
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
@@ -69,6 +72,16 @@ class FinalMap:
         inside = self.local_resolution.density[self.mask.density > self.mask.density.max() / 2]
         return np.quantile(inside, LOCAL_QUANTILES).tolist()
 
+    def mirrored(self) -> "FinalMap":
+        """Every map in the other hand, as by `Map.mirrored`. The group keeps its axes."""
+        return replace(
+            self,
+            map=self.map.mirrored(),
+            halves=self.halves.mirrored(),
+            local_resolution=self.local_resolution.mirrored(),
+            hand=self.hand.mirrored(),
+        )
+
     def to_dict(self) -> dict[str, Any]:
         halves, claimed = self.halves, self.resolution_angstrom is not None
         by_direction = np.c_[DIRECTIONS, halves.masked.directional_resolutions_angstrom()]
@@ -77,6 +90,8 @@ class FinalMap:
             "resolution_angstrom": self.resolution_angstrom,
             "why_no_resolution": self.why_no_resolution,
             "limited_by_nyquist": self.limited_by_nyquist,
+            "hand": self.hand.verdict,
+            "hand_evidence": self.hand.to_dict(),
             "b_factor_angstrom2": self.b_factor_angstrom2,
             "local_range_angstrom": self.local_range_angstrom,
             "directional_range_angstrom": self.directional_range_angstrom,
@@ -109,12 +124,21 @@ def final_map(first: Map, second: Map, group: PointGroup, mask: Map | None = Non
         notes.append("The mask was tight or sharp enough to raise the FSC, so it was widened.")
     if reason := why_no_resolution(halves, molecule, group):
         nowhere = Map(np.zeros_like(first.density), first.pixel_size_angstrom)
-        return FinalMap(halves.sharpened(0), halves, group, None, reason, 0, nowhere, tuple(notes))
+        hand = Hand("undecided", "no resolution is claimed")
+        return FinalMap(
+            halves.sharpened(0), halves, group, None, reason, 0, nowhere, hand, tuple(notes)
+        )
     cutoff = max(own.cutoff_angstrom or 0 for own in (first, second))
     resolution = max(halves.fsc.resolution_angstrom(GOLD_STANDARD_FSC), cutoff)
     b_factor = halves.b_factor_angstrom2
     local = local_resolution(first, second, halves.mask, resolution)
-    result = FinalMap(halves.sharpened(b_factor), halves, group, resolution, None, b_factor, local)
+    # One half that shared a reference is enough to give their mean its hand.
+    aligned = [own.aligned_resolution_angstrom for own in (first, second)]
+    finest = min(filter(None, aligned), default=None)
+    mean = Map(halves.mean.density, first.pixel_size_angstrom, finest, cutoff or None)
+    hand = find_hand(mean, group, halves.mask, halves.fsc)
+    sharpened = halves.sharpened(b_factor)
+    result = FinalMap(sharpened, halves, group, resolution, None, b_factor, local, hand)
     return replace(result, notes=(*notes, *_limits(result, cutoff)))
 
 

@@ -97,6 +97,12 @@ class HalfMaps:
         sharpening = np.exp(np.minimum(b_factor_angstrom2 * self.fsc.frequencies**2 / 4, 20))
         return self.mean.filtered(scale * self.weights * sharpening)
 
+    def mirrored(self) -> "HalfMaps":
+        """In the other hand. Inversion changes no curve, so those that are known are kept."""
+        result = HalfMaps(self.first.mirrored(), self.second.mirrored(), self.mask.mirrored())
+        vars(result).update(vars(self) | vars(result))
+        return result
+
     def scale_to(self, reference: "HalfMaps") -> Array:
         """(shells,) the factors that bring this molecule to the reference's amplitudes."""
         shared = compare_maps(self.mean, reference.mean, self.mask).products[0]

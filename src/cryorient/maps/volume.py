@@ -10,6 +10,7 @@ from scipy import fft, ndimage
 from cryorient.arrays import Array, PathArg
 from cryorient.compute.threads import parallel_map, pieces, thread_count
 from cryorient.errors import InputError
+from cryorient.geometry import Poses
 from cryorient.imaging import Grid, resample
 from cryorient.io.mrc import read_stack_header, read_volume, write_volume
 from cryorient.io.outputs import staged
@@ -77,6 +78,15 @@ class Map:
 
         return Map(np.concatenate(parallel_map(slab, pieces(box, 16))), self.pixel_size_angstrom)
 
+    def mirrored(self) -> "Map":
+        """The other hand, by inversion through the centre: point x of it is point -x of this.
+
+        That commutes with every rotation, so each point group stays on its axes. A mirror plane
+        would turn I3 into I4, and take T off RELION's axes. Poses follow by `mirrored_poses`.
+        """
+        shift = 1 - len(self.density) % 2
+        return replace(self, density=np.roll(np.flip(self.density), shift, (0, 1, 2)))
+
     @property
     def solvent_level(self) -> float:
         """The median over the faces of the box."""
@@ -91,6 +101,11 @@ class Map:
         records = {name: getattr(self, name) for name in _RECORDED}
         labels = [f"cryorient {name} {value:.6g}" for name, value in records.items() if value]
         write_volume(path, self.density, self.pixel_size_angstrom, labels)
+
+
+def mirrored_poses(poses: Poses) -> Poses:
+    """The same images' poses in `Map.mirrored`: psi gains 180°, and views and origins stay."""
+    return replace(poses, rotations=poses.rotations * np.array([-1, -1, 1]))
 
 
 def read_map(

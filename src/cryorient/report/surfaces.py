@@ -10,8 +10,8 @@ from cryorient.imaging import Grid
 from cryorient.maps.volume import Map
 
 VIEW_PIXELS = 176
-# The surface encloses this fraction of a soft mask, which is about what protein fills of one.
-ENCLOSED_FRACTION = 0.14
+# The surface encloses this fraction of a soft mask, which shows helices and hides most noise.
+ENCLOSED_FRACTION = 0.07
 LIGHT = np.array([-0.35, 0.5, 0.79])  # right, up, and towards the viewer
 # The axes of [z, y, x] that point towards the viewer, up and right. Each frame is right-handed.
 VIEWS = {"z": (0, 1, 2), "x": (2, 0, 1), "y": (1, 2, 0)}

@@ -110,6 +110,9 @@ def postprocessing_lines(result: Result) -> Lines:
         yield from printing.sampling(result)
         yield "Local", "{:.1f} to {:.1f} Å".format(*result["local_range_angstrom"])
         yield "B-factor", f"{result['b_factor_angstrom2']:.0f} Å²"
+    yield "Hand", f"{result['hand']}: {result['hand_evidence']['reason']}"
+    if result["hand"] == "left":
+        yield "Note", "The map is mirrored. `cryorient align MAP --flip` gives the right hand."
     for note in result["notes"]:
         yield "Note", note
 
