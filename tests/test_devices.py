@@ -84,7 +84,7 @@ def posterior(particles, views):
     with cryorient.running_on(device="cpu"):
         rounds, rng = frequency_marching(0.5, 4, 200), np.random.default_rng(0)
         model = maximise(sample, sample.training, point_group("C2"), rounds, rng)
-    grid = (sample.band(1.0), healpix_views(4)[:views], 2, True)
+    grid = (sample.band(1.0), healpix_views(4)[:views], 2, sample.band(1.0).nearby_shifts(1))
     return lambda: model.align(
         sample, np.arange(40), SampledSearch(*grid, np.random.default_rng(0))
     )

@@ -84,9 +84,8 @@ def test_the_posterior_is_the_likelihood_summed_over_the_grid(entry, monkeypatch
     ).density
     batch = sample.images.within(band.radius).read(np.arange(5))
     batch.transforms[:] *= 0.1
-    for module in (sampled, abinitio):
-        monkeypatch.setattr(module, "DRAWS", 400)
-    search = sampled.SampledSearch(band, views, 4, False, Unturned())
+    monkeypatch.setattr(abinitio, "DRAWS", 400)
+    search = sampled.SampledSearch(band, views, 4, band.nearby_shifts(0), Unturned(), draws=400)
     faint = replace(sample, images=HeldSource.of(batch))
     found = abinitio.Model(entry.symmetry, density).align(faint, np.arange(5), search)
 

@@ -37,6 +37,7 @@ from .workflows.scoring import score as score
 from .workflows.screening import screen as screen
 from .workflows.selection import select as select
 from .workflows.simulation import simulate as simulate
+from .workflows.solving import solve as solve
 from .workflows.symmetry import abinitio as abinitio
 from .workflows.symmetry import find_symmetry as find_symmetry
 

@@ -90,7 +90,7 @@ def summarise(
     return PosePosterior.of_poses(
         poses,
         evidence,
-        variances=after_their_mean(variances),
+        variances=after_their_mean(widths),
         peak=scores[:, 0],
         confidence=confidence.clip(0, 1),
         doubtful=(gain < CONVINCING_GAIN) | (confidence < CONVINCING_CONFIDENCE),

@@ -11,6 +11,7 @@ from cryorient.arrays import Array
 from cryorient.compute.lanes import WIDTH, kernel, load, rotate_phase, spread, store, tasks, total
 from cryorient.compute.threads import pieces
 from cryorient.geometry import Poses
+from cryorient.geometry.vectors import rotations_from_vectors
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.maps.projection import interpolate
@@ -120,11 +121,9 @@ def rotation_lattice(range_radians: float, step_radians: float) -> Array:
     edge = 2 ** (1 / 3) * max(step_radians, range_radians / MOST_STEPS_IN_RANGE)
     if range_radians <= COVERING_RADIUS * edge:
         return np.eye(3)[None]
-    from scipy.spatial.transform import Rotation  # slow to import
-
     edge = min(edge, 0.999 * range_radians / NEIGHBOUR_DISTANCE)
     count = math.ceil(range_radians / edge)
     corners = np.indices([2 * count + 1] * 3).reshape(3, -1).T - count
     vectors = edge * np.concatenate([corners, corners + 0.5])
     within = np.linalg.norm(vectors, axis=1) <= range_radians
-    return Rotation.from_rotvec(vectors[within]).as_matrix()
+    return rotations_from_vectors(vectors[within])

@@ -36,6 +36,10 @@ class OriginPrior:
     def distances_angstrom(self, origins_angstrom: Array) -> Array:
         return np.linalg.norm(origins_angstrom - (self.x_angstrom, self.y_angstrom), axis=1)
 
+    def log_density(self, origins_angstrom: Array) -> Array:
+        """(n,) relative to that at the centre."""
+        return -((self.distances_angstrom(origins_angstrom) / self.sd_angstrom) ** 2) / 2
+
     def trial_shifts(self, step: float, side_angstrom: float) -> Array:
         """A hexagonal lattice (shifts, 3): x and y in fractions of the box, and the log prior."""
         reach = min(self.range_angstrom / side_angstrom, WIDEST_RANGE)

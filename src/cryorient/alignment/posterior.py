@@ -9,10 +9,12 @@ from scipy import special
 
 from cryorient.alignment.junk import particle_probabilities
 from cryorient.arrays import Array
-from cryorient.geometry import PointGroup, Poses
+from cryorient.geometry import PointGroup, Poses, rotations_from_euler
+from cryorient.geometry.vectors import rotations_from_vectors
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 
 UNUSABLE_SCORE = -1000.0
+_TETRAHEDRON = np.array([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])  # of unit covariance
 _BY_POSE = ("rotations", "origins_angstrom", "scales", "weights", "classes", "variances")
 
 
@@ -104,13 +106,16 @@ class PosePosterior(WeightedPoses):
         return cls(**arrays | {"class_evidence": evidence}).likeliest_poses(poses)
 
     def likeliest_poses(self, count: int) -> Self:
-        """So many poses for each image, best first, with weights that sum to 1."""
+        """So many poses for each image, best first, which take over the others' weight."""
         ranked = np.argsort(-self.weights, axis=1, kind="stable")
         ranks = np.arange(count)
         chosen = np.arange(len(self))[:, None], ranked[:, ranks.clip(max=ranked.shape[1] - 1)]
         arrays = {name: getattr(self, name)[chosen] for name in _BY_POSE}
         weights = arrays["weights"] * (ranks < ranked.shape[1])
-        arrays["weights"] = weights / weights.sum(axis=1, keepdims=True)
+        totals = self.weights.sum(axis=1, keepdims=True)
+        arrays["weights"] = weights * (
+            totals / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+        )
         return replace(self, **arrays)
 
     def assign(self, images: Array, other: Self) -> None:
@@ -129,6 +134,21 @@ class PosePosterior(WeightedPoses):
         arrays = (self.rotations, self.origins_angstrom, self.scales)
         rotations, origins, scales = (array[chosen] for array in arrays)
         return WeightedPoses(rotations, origins, scales, self.usable[:, None] * 1.0)
+
+    def spread(self, rng: np.random.Generator) -> WeightedPoses:
+        """Four poses for each image that stand for all of its posterior, the peaks' widths too.
+
+        Each goes to a peak in proportion to its weight, and to a corner of a tetrahedron there.
+        """
+        quantiles = (rng.random((len(self), 1)) + np.arange(4)) / 4
+        totals = self.weights.sum(axis=1, keepdims=True)
+        below = self.weights.cumsum(axis=1)[:, None, :-1] < (quantiles * totals)[:, :, None]
+        chosen = np.arange(len(self))[:, None], below.sum(axis=2)
+        frames = rotations_from_euler(rng.uniform(0, 360, (len(self), 3)))
+        vectors = _TETRAHEDRON @ frames * np.sqrt(self.variances[chosen])[..., None]
+        rotations = self.rotations[chosen] @ rotations_from_vectors(vectors)
+        weights = np.repeat(totals / 4, 4, axis=1)
+        return WeightedPoses(rotations, self.origins_angstrom[chosen], self.scales[chosen], weights)
 
     @property
     def evidence(self) -> Array:

@@ -7,6 +7,7 @@ map, so a new map costs little, and all maps are judged alike.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -14,6 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from cryorient.alignment.engine import BatchSearch
 from cryorient.alignment.image_model import ImageModel
+from cryorient.alignment.origin_prior import OriginPrior
 from cryorient.alignment.pose_sampling import draw_cells
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
@@ -59,6 +61,7 @@ class Band:
     ring_means: Array
 
     @classmethod
+    @lru_cache(maxsize=16)
     def of(cls, radius: float, support: float) -> "Band":
         """For particles within a support radius, which is a fraction of the box."""
         disc = FourierDisc.of(2 * math.ceil(radius), radius)
@@ -67,6 +70,13 @@ class Band:
         sums = (rings == np.unique(rings)) * np.floor(disc.counted).reshape(-1, 1)
         basis = SteerableBasis.from_radial(disc.frequencies, functions)
         return cls(radius, basis, sums, sums / np.maximum(sums.sum(axis=0), 1))
+
+    def nearby_shifts(self, steps: int) -> Array:
+        """For images that are centred already: (·, 3) within so many steps, with log priors."""
+        step = SHIFT_STEP_CYCLES / self.radius
+        points = hexagonal_lattice(step, 1.01 * step * steps)
+        prior = special.log_softmax(-(points**2).sum(axis=1) / step**2)
+        return np.column_stack([points, prior]).astype(np.float32)
 
 
 def random_views(nside: int, group: PointGroup, rng: np.random.Generator) -> Array:
@@ -78,20 +88,25 @@ def random_views(nside: int, group: PointGroup, rng: np.random.Generator) -> Arr
 
 @dataclass(frozen=True)
 class SampledSearch:
-    """Some views, their opposites and every in-plane angle, for images that are centred already.
+    """Some views, their opposites, every in-plane angle and some shifts.
 
     Attributes:
         views: (·, 3) of a HEALPix grid with this `nside`.
-        with_shifts: also try a step each way.
+        shifts: (·, 3) x and y in fractions of the box, and the log prior.
         view_penalties: (views,) are taken from the log prior.
+        centres: for every row, the origin (·, 2) in Å that the shifts start from.
+        origins: with `centres`, the prior on where they end.
     """
 
     band: Band
     views: Array
     nside: int
-    with_shifts: bool
+    shifts: Array
     rng: np.random.Generator
     view_penalties: Array | float = 0.0
+    draws: int = DRAWS
+    centres: Array | None = None
+    origins: OriginPrior | None = None
     images_per_task: int = 64
 
     @property
@@ -100,14 +115,14 @@ class SampledSearch:
 
     @property
     def seconds_per_image(self) -> float:
-        cells = len(self._shifts()) * 2 * len(self.views) * self.psi_count
+        cells = len(self.shifts) * 2 * len(self.views) * self.psi_count
         return SECONDS_PER_CELL * cells * SEARCHES_PER_RUN
 
     def radius(self, model: ImageModel) -> float:
         return self.band.radius
 
     def prepare(self, model: ImageModel, index: int) -> BatchSearch:
-        band, basis, shifts, count = self.band, self.band.basis, self._shifts(), len(self.views)
+        band, basis, shifts, count = self.band, self.band.basis, self.shifts, len(self.views)
         # Otherwise all views of a ring around z would miss an image's in-plane angle by as much.
         direct = rotations_from_views(self.views, self.rng.uniform(0, 360, count))
         sides, first_quantile = np.stack([direct, direct * (1, -1, -1)]), self.rng.random()
@@ -123,6 +138,9 @@ class SampledSearch:
         def search(batch: FourierBatch) -> PosePosterior:
             device, n = batch.device, len(batch)
             images, trials = np.repeat(np.arange(n), len(shifts)), np.tile(shifts, (n, 1))
+            if self.centres is not None and self.origins is not None:
+                trials[:, :2] += self.centres[batch.rows[images]] / batch.grid.side_angstrom
+                trials[:, 2] += self.origins.log_density(trials[:, :2] * batch.grid.side_angstrom)
             ring_weights = batch.weights.reshape(n, -1) @ device.keep(band.ring_sums)
             norms = (ring_weights @ device.keep(ring_power)).reshape(n, -1, WIDTH)
             scored = basis.layout.score_cells(
@@ -135,7 +153,7 @@ class SampledSearch:
             )
             # An image's draws depend on its row, and not on the batch that it came in.
             offsets = first_quantile + GOLDEN_RATIO * batch.rows[:, None]
-            quantiles = (offsets + np.arange(DRAWS) / DRAWS) % 1
+            quantiles = (offsets + np.arange(self.draws) / self.draws) % 1
             evidence, cells, shift_rows = draw_cells(
                 scored, norms, log_prior.reshape(-1, WIDTH), model.scale, quantiles
             )
@@ -143,17 +161,10 @@ class SampledSearch:
             same = cells[:, :, None] == cells[:, None]  # a pose drawn twice is inserted once
             poses = WeightedPoses(
                 sides[side, WIDTH * block + lane] @ in_plane[psi],
-                shifts[shift_rows % len(shifts), :2] * batch.grid.side_angstrom,
+                trials[shift_rows, :2] * batch.grid.side_angstrom,
                 np.ones(cells.shape),
-                same.mean(axis=2) * (same.argmax(axis=2) == np.arange(DRAWS)),
+                same.mean(axis=2) * (same.argmax(axis=2) == np.arange(self.draws)),
             )
             return PosePosterior.of_poses(poses, evidence)
 
         return search
-
-    def _shifts(self) -> Array:
-        """(shifts, 3) x and y in fractions of the box, and the log prior."""
-        step = SHIFT_STEP_CYCLES / self.band.radius
-        points = hexagonal_lattice(step, 1.01 * step * self.with_shifts)
-        prior = special.log_softmax(-(points**2).sum(axis=1) / step**2)
-        return np.column_stack([points, prior]).astype(np.float32)

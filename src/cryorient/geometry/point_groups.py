@@ -8,6 +8,7 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
+from cryorient.geometry.vectors import rotations_from_vectors
 from cryorient.limits import MAX_SYMMETRY_FOLD
 
 _X, _Y, _Z, _DIAGONAL = (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1)
@@ -80,7 +81,7 @@ def point_group(name: str | PointGroup) -> PointGroup:
 @cache
 def _build(name: str) -> PointGroup:
     if name in _POLYHEDRAL:
-        return PointGroup(name, _close([_turns(*pair)[1] for pair in _POLYHEDRAL[name]]))
+        return PointGroup(name, _close([_rotations_about(*pair)[1] for pair in _POLYHEDRAL[name]]))
     if not re.fullmatch(r"C[1-9][0-9]{0,8}|D[1-9][0-9]{0,8}Y?", name):
         raise InputError(
             f"{name!r} is not a point group; use Cn or Dn (such as C1 or D7), T, O, I or I1 to I4"
@@ -88,18 +89,17 @@ def _build(name: str) -> PointGroup:
     fold = int(name.strip("CDY"))
     if fold > MAX_SYMMETRY_FOLD:
         raise InputError(f"symmetry {name} is past the limit of {MAX_SYMMETRY_FOLD}-fold")
-    operators = _turns(fold, _Z)
+    operators = _rotations_about(fold, _Z)
     if name[0] == "D":
-        two_fold = _turns(2, _Y if name[-1] == "Y" else _X)[1]
+        two_fold = _rotations_about(2, _Y if name[-1] == "Y" else _X)[1]
         operators = np.concatenate([operators, operators @ two_fold])
     return PointGroup(name, operators)
 
 
-def _turns(fold: int, axis: tuple[float, float, float]) -> Array:
-    """The (fold, 3, 3) rotations about an axis, by Rodrigues' formula."""
-    cross = np.cross(np.eye(3), np.divide(axis, np.linalg.norm(axis)))
-    angles = (2 * np.pi / fold * np.arange(fold))[:, None, None]
-    return np.eye(3) + np.sin(angles) * cross + (1 - np.cos(angles)) * (cross @ cross)
+def _rotations_about(fold: int, axis: tuple[float, float, float]) -> Array:
+    """The (fold, 3, 3) rotations about an axis."""
+    angles = 2 * np.pi / fold * np.arange(fold)
+    return rotations_from_vectors(np.outer(angles, axis) / np.linalg.norm(axis))
 
 
 def _close(generators: list[Array]) -> Array:

@@ -87,13 +87,17 @@ class Model:
         rng, band = np.random.default_rng(seed), sample.band(1.0)
         nside = max(round(TEST_FINENESS * band.radius * sample.diameter), 4)
         views = random_views(nside, point_group("C1"), rng)
-        return self.align(sample, rows, SampledSearch(band, views, nside, True, rng))
+        return self.align(
+            sample, rows, SampledSearch(band, views, nside, band.nearby_shifts(1), rng)
+        )
 
     def poses(self, sample: Sample, seed: int) -> tuple[Poses, Array]:
         """A pose for each image, and (n,) whether it holds a particle rather than junk."""
         rng, band = np.random.default_rng(seed), sample.band(1.0)
         nside = _nside(sample, band, self.group, TEST_FINENESS)
-        search = SampledSearch(band, random_views(nside, self.group, rng), nside, True, rng)
+        search = SampledSearch(
+            band, random_views(nside, self.group, rng), nside, band.nearby_shifts(1), rng
+        )
         found = self.align(sample, np.arange(len(sample)), search)
         poses = found.likeliest()
         origins = poses.origins_angstrom + sample.origins * sample.particles.grid.side_angstrom
@@ -132,8 +136,8 @@ def maximise(
             nside = _nside(sample, band, group, SEARCH_FINENESS)
             views, balanced = random_views(nside, group, rng), round_.rough and len(group) == 1
             crowding = BALANCE * _log_crowding(views, recent) if balanced else 0.0
-            with_shifts = round_.fraction > SHIFTS_FROM_FRACTION
-            search = SampledSearch(band, views, nside, with_shifts, rng, crowding)
+            shifts = band.nearby_shifts(round_.fraction > SHIFTS_FROM_FRACTION)
+            search = SampledSearch(band, views, nside, shifts, rng, crowding)
             found = Model(group, density).align(sample, chosen, search)
             weights = particle_weights(found)
             poses = found.times(weights * (weights > 0.02))

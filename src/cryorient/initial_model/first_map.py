@@ -10,8 +10,8 @@ from cryorient.compute.threads import parallel_map
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.imaging import Grid
-from cryorient.initial_model.abinitio import final_iterations, frequency_marching, maximise
-from cryorient.initial_model.sample import NothingToMap, draw_sample
+from cryorient.initial_model.abinitio import Model, final_iterations, frequency_marching, maximise
+from cryorient.initial_model.sample import Sample, require_sample
 from cryorient.initial_model.searching import (
     BATCH,
     FINAL_ITERATIONS,
@@ -30,7 +30,7 @@ IMPOSED_STARTS = 4
 LOSS_OF_A_WRONG_GROUP = 0.12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FirstMap:
     """A map with arbitrary scale and hand, on RELION's axes for its group.
 
@@ -45,6 +45,10 @@ class FirstMap:
     resolution_angstrom: float
     reproduced: bool
 
+    def __repr__(self) -> str:
+        verdict = "reproduced" if self.reproduced else "not reproduced"
+        return f"<first map in {self.symmetry}, to {self.resolution_angstrom:.1f} Å, {verdict}>"
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "particles": self.particles_used,
@@ -56,27 +60,28 @@ class FirstMap:
 
 
 def first_map(particles: Particles, group: PointGroup, grid: Grid, seed: int) -> FirstMap:
-    try:
-        sample = draw_sample(particles, seed)
-    except NothingToMap as reason:
-        raise InputError(f"{particles.path}: gives no map: {reason}") from reason
-    searcher = Searcher(sample, seed)
+    sample = require_sample(particles, seed)
+    model, doubt = initial_model(sample, group, seed)
+    resolution = particles.grid.side_angstrom / sample.radius
+    return FirstMap(model.density.resampled(grid), group, len(sample), resolution, doubt is None)
+
+
+def initial_model(sample: Sample, group: PointGroup, seed: int) -> tuple[Model, str | None]:
+    """A map of the sample, and what casts doubt on it, if anything does."""
+    searcher, path = Searcher(sample, seed), sample.particles.path
     free, doubt = searcher.run_in_c1()
-    reproduced = doubt is None
-    best = free if len(group) == 1 else _in_group(searcher, free, group, reproduced)
-    if reproduced and best.gain < (1 - LOSS_OF_A_WRONG_GROUP) * free.gain:
+    best = free if len(group) == 1 else _in_group(searcher, free, group, doubt is None)
+    if doubt is None and best.gain < (1 - LOSS_OF_A_WRONG_GROUP) * free.gain:
         raise InputError(
-            f"{particles.path}: the particles do not have symmetry {group}: a map in C1 fits them "
+            f"{path}: the particles do not have symmetry {group}: a map in C1 fits them "
             "far better; `cryorient symmetry` names their group"
         )
     if doubt:
-        log.warning("%s: the map may be wrong: %s", particles.path, doubt)
-    everything, rng = np.arange(len(sample)), np.random.default_rng(seed)
-    model = maximise(
-        sample, everything, group, final_iterations(3, len(sample)), rng, best.model.density
-    )
-    resolution = particles.grid.side_angstrom / sample.radius
-    return FirstMap(model.density.resampled(grid), group, len(sample), resolution, reproduced)
+        log.warning("%s: the first map may be wrong: %s", path, doubt)
+    rows, rounds = np.arange(len(sample)), final_iterations(3, len(sample))
+    return maximise(
+        sample, rows, group, rounds, np.random.default_rng(seed), best.model.density
+    ), doubt
 
 
 def _in_group(searcher: Searcher, free: Run, group: PointGroup, reproduced: bool) -> Run:

@@ -1,6 +1,6 @@
 """The images that ab initio runs work on: a sample, centred and cut to low resolution."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cryorient.classes.kmeans import kmeans, spread_seeds
 from cryorient.classes.steerable_pca import steerable_pca, structure_found
 from cryorient.classes.whitening import BAND, Whitened, whiten
 from cryorient.compute.threads import parallel_map, split
+from cryorient.errors import InputError
 from cryorient.imaging import Grid, distance_from_centre
 from cryorient.imaging.disc import IMAGINARY, REAL, FourierDisc
 from cryorient.imaging.fourier_batch import FourierBatch
@@ -24,6 +25,8 @@ MOST_IMAGES, IMAGES_FOR_NOISE = 6000, 1000
 IMAGES_PER_TASK = 64
 # Enough to tell 24 subunits around a ring from 23.
 CYCLES_PER_DIAMETER = 10
+# Both half sets share this band, so a refinement needs some shells beyond it.
+LARGEST_FRACTION_OF_NYQUIST = 0.8
 DIAMETER_RANGE = (0.25, 0.9)  # of the box
 # The dark fringe that gives the diameter lies inside the tips of a long particle.
 SUPPORT_PER_DIAMETER = 0.65
@@ -55,7 +58,6 @@ class Sample:
     diameter: float
     training: Array
     held_out: Array
-    _bands: dict[float, Band] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -76,9 +78,7 @@ class Sample:
 
     def band(self, fraction: float) -> Band:
         """Out to a fraction of `radius`."""
-        if fraction not in self._bands:
-            self._bands[fraction] = Band.of(max(fraction * self.radius, 3), self.support)
-        return self._bands[fraction]
+        return Band.of(max(fraction * self.radius, 3), self.support)
 
     def class_averages(self, seed: int) -> Array:
         """(classes, box, box) by K-means, with no reference and no symmetry, largest first."""
@@ -123,8 +123,15 @@ def draw_sample(particles: Particles, seed: int) -> Sample:
     return Sample(particles, rows, whitened, images, noise, origins, diameter, training, held_out)
 
 
+def require_sample(particles: Particles, seed: int) -> Sample:
+    try:
+        return draw_sample(particles, seed)
+    except NothingToMap as reason:
+        raise InputError(f"{particles.path}: gives no map: {reason}") from reason
+
+
 def _radius(diameter: float, grid: Grid) -> float:
-    return min(CYCLES_PER_DIAMETER / diameter, BAND, grid.box / 2)
+    return min(CYCLES_PER_DIAMETER / diameter, BAND, LARGEST_FRACTION_OF_NYQUIST * grid.box / 2)
 
 
 def _diameter(whitened: Whitened, origins: Array) -> float:

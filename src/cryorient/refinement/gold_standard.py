@@ -6,30 +6,43 @@ their maps can agree only through what the images hold.
 
 import logging
 import math
+import time
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cryorient.alignment.engine import align
+from cryorient.alignment.engine import Search, align
+from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.junk import likely_particles
+from cryorient.alignment.plan import THOROUGH
 from cryorient.alignment.posterior import PosePosterior
+from cryorient.alignment.sampled import Band, SampledSearch, random_views
 from cryorient.alignment.search import LocalSearch, align_globally
 from cryorient.arrays import Array
+from cryorient.geometry.grids import hexagonal_lattice
+from cryorient.maps.chirality import with_chiral_gain
 from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT
-from cryorient.particles.sources import ParticleSource
+from cryorient.maps.molecule_extent import locate
+from cryorient.maps.volume import Map
+from cryorient.particles.sources import ImageSource, ParticleSource
 from cryorient.reconstruction.weighted_poses import WeightedPoses
+from cryorient.refinement.focus import focused
 from cryorient.refinement.maximisation import FEWEST_PARTICLES, NoAgreementError, fit_model
 from cryorient.refinement.model import HalfSetModel
-from cryorient.refinement.state import RefinementState
+from cryorient.refinement.state import Iteration, RefinementState, SearchKind
 
 log = logging.getLogger(__name__)
 
 JOINED_ANGSTROM = 40.0  # as in RELION
-POSES_KEPT = 3
-LOCAL_RANGE_DEGREES = 15.0
+PEAKS_KEPT, DRAWS = 3, 8
 MOST_ITERATIONS = 12
 # An iteration has gained if it resolves this fraction further.
 LEAST_GAIN = 0.015
+# Maps are made out to this times the radius resolved so far, plus some shells.
+HEADROOM = (1.3, 4)
+# A sampled search is finer than a grid that is refined afterwards, by these factors in angle and
+# shift. Faint images hold nothing beyond this radius that is worth its cost.
+SAMPLED_FINENESS, LARGEST_SAMPLED_RADIUS = (1.3, 1.3), 28
 # Poses that shared a reference are found again from this fraction of the band that they suggest.
 RESTART_FRACTION, SMALLEST_RESTART_RADIUS = 0.5, 6
 
@@ -39,49 +52,105 @@ class Step:
     """One iteration.
 
     Attributes:
-        range_degrees: of a local search, or None for a global one.
-        shared: both half sets see both maps, and only within the state's shared radius.
+        search: "local" or "focused" near each pose, "global", or "sampled" from all poses.
+        all_rows: align every row, and not only those that have poses. It needs a search of all.
+        joined: the half sets see both maps out to the state's shared radius, not only to 40 Å.
+        shared_only: and see nothing beyond.
+        chiral_gain: multiplies the part of each reference that its mirror image lacks.
+        whole_posterior: insert each image with the widths of its peaks, at four times the cost.
+        to_nyquist: reconstruct every shell.
     """
 
-    range_degrees: float | None = LOCAL_RANGE_DEGREES
-    shared: bool = False
+    search: SearchKind = "local"
+    range_degrees: float = 15.0
+    all_rows: bool = False
+    joined: bool = False
+    shared_only: bool = False
+    chiral_gain: float = 1.0
+    whole_posterior: bool = False
+    to_nyquist: bool = True
 
 
-def expect(images: ParticleSource, state: RefinementState, step: Step) -> PosePosterior:
-    """A local search takes the rows that have poses, and a global one takes all."""
-    model, rows = state.model, images.particles.storage_order
-    joined = min(images.grid.side_angstrom / JOINED_ANGSTROM, state.shared_radius)
-    joined, radius = (state.shared_radius,) * 2 if step.shared else (joined, math.inf)
-    posterior = PosePosterior.blank(len(rows), POSES_KEPT, 1)
+def expect(
+    images: ParticleSource,
+    state: RefinementState,
+    step: Step,
+    mask: Map | None = None,
+    seed: int = 0,
+) -> PosePosterior:
+    """Align each half set to its own map. A focused step needs the `mask` of its part."""
+    model, old, rows = state.model, state.posterior, images.particles.storage_order
+    rows = rows if step.all_rows else rows[old.usable[rows]]
+    joined = state.shared_radius
+    if not (step.joined or step.shared_only):
+        joined = min(images.grid.side_angstrom / JOINED_ANGSTROM, joined)
+    kept = DRAWS if step.search == "sampled" else PEAKS_KEPT
+    posterior = PosePosterior.blank(len(old), kept, 1)
     for half in (0, 1):
         own, title = rows[state.half[rows] == half], f"Aligning half {half + 1}"
-        image_model = model.image_model(model.half_reference(half, joined), radius)
-        if step.range_degrees is None:
+        density = model.half_reference(half, joined)
+        if step.chiral_gain != 1:
+            density = with_chiral_gain(density, model.symmetry, step.chiral_gain)
+        source: ImageSource = images
+        if mask is not None and step.search == "focused":
+            source, density = focused(images, old, density, mask, model.band)
+        image_model = model.image_model(density, joined if step.shared_only else math.inf)
+        if step.search == "global":
             found = align_globally(
-                images, own, image_model, model.origins, poses_kept=POSES_KEPT, title=title
+                images, own, image_model, model.origins, poses_kept=kept, title=title
             )
         else:
-            own = own[state.posterior.usable[own]]
-            search = LocalSearch(model.origins, state.posterior.likeliest(), step.range_degrees)
-            found = align(images, own, image_model, search, poses_kept=POSES_KEPT, title=title)
+            search: Search = LocalSearch(model.origins, old.likeliest(), step.range_degrees)
+            if step.search == "sampled":
+                rng = np.random.default_rng([seed, len(state.history), half])
+                search = _sampled_search(image_model, state, rng)
+            found = align(source, own, image_model, search, poses_kept=kept, title=title)
         posterior.assign(own, found)
+    if step.search == "focused":  # the whole molecule tells junk better than a part
+        return replace(posterior, junk_evidence=posterior.evidence - old.particle_scores)
     return posterior
 
 
-def iterate(images: ParticleSource, state: RefinementState, step: Step) -> RefinementState:
+def iterate(
+    images: ParticleSource,
+    state: RefinementState,
+    step: Step,
+    mask: Map | None = None,
+    seed: int = 0,
+) -> RefinementState:
     """Align each half set, drop junk, and reconstruct."""
-    posterior, old = expect(images, state, step), state.model
-    if np.count_nonzero(kept := particle_mask(posterior)) < FEWEST_PARTICLES:
+    start, posterior = time.monotonic(), expect(images, state, step, mask, seed)
+    if (kept := int(particle_mask(posterior).sum())) < FEWEST_PARTICLES:
         raise NoAgreementError(
-            f"{images.particles.path}: only {np.count_nonzero(kept)} of the images show the map "
+            f"{images.particles.path}: only {kept} of the images show the map "
             "that their poses make, so they may be noise"
         )
-    weighted = posterior.times(kept)
-    model = fit_model(images, weighted, state.half, old.symmetry, noise=old.noise)
-    history = np.append(state.resolved_radii, model.resolved_radius)
-    resolution = images.grid.side_angstrom / model.resolved_radius
-    log.info("Iteration %d: %.1f Å", len(history) - 1, resolution)
-    return replace(state, model=model, posterior=posterior, resolved_radii=history)
+    state = maximise(images, replace(state, posterior=posterior), step, seed)
+    aligned, seconds = int(posterior.usable.sum()), time.monotonic() - start
+    done = Iteration.of(step.search, aligned, kept, state.model, seconds)
+    return replace(state, history=(*state.history, done))
+
+
+def maximise(
+    images: ParticleSource, state: RefinementState, step: Step, seed: int = 0
+) -> RefinementState:
+    """The state with a model of its posterior."""
+    posterior, old = state.posterior, state.model
+    weighted = posterior.times(particle_mask(posterior))
+    poses: WeightedPoses = weighted
+    if posterior.variances.any():  # it has peaks, rather than draws
+        # An image in a wrong pose only echoes the reference.
+        weighted = weighted.times(np.sqrt(posterior.confidence))
+        rng = np.random.default_rng([seed, len(state.history)])
+        poses = weighted.spread(rng) if step.whole_posterior else weighted.likeliest_poses(1)
+    if not step.to_nyquist:
+        images = images.within(
+            2 * math.ceil((HEADROOM[0] * old.resolved_radius + HEADROOM[1]) / 2) - 1
+        )
+    model = fit_model(
+        images, poses, state.half, old.symmetry, noise=old.noise, likeliest=posterior.likeliest()
+    )
+    return replace(state, model=model)
 
 
 def converge(images: ParticleSource, state: RefinementState) -> RefinementState:
@@ -89,9 +158,36 @@ def converge(images: ParticleSource, state: RefinementState) -> RefinementState:
     for _ in range(MOST_ITERATIONS):
         state = iterate(images, state, Step())
         before, now = state.resolved_radii[-2:]
+        log.info("Iteration %d: %.1f Å", len(state.history) - 1, images.grid.side_angstrom / now)
         if now < (1 + LEAST_GAIN) * before:
             break
     return state
+
+
+def _sampled_search(
+    model: ImageModel, state: RefinementState, rng: np.random.Generator
+) -> SampledSearch:
+    """All rotations, and the shifts around each image's last origin."""
+    plan, reference = model.profiles[0].plan_grid(THOROUGH), model.references[0]
+    centre, diameter = locate(state.model.halves.mask)
+    support = round((np.linalg.norm(centre) + diameter / 2) / model.side_angstrom + 0.02, 2)
+    band = Band.of(
+        min(math.floor(model.limit), math.ceil(model.radius) + 3, LARGEST_SAMPLED_RADIUS),
+        min(float(support), 0.48),
+    )
+    nside, step = round(SAMPLED_FINENESS[0] * plan.nside), plan.shift_step / SAMPLED_FINENESS[1]
+    # Moved at random, or origins would keep to one lattice.
+    points = hexagonal_lattice(step, 1.8 * step) + rng.uniform(-step / 2, step / 2, 2)
+    return SampledSearch(
+        band,
+        random_views(nside, reference.group, rng),
+        nside,
+        np.pad(points, ((0, 0), (0, 1))).astype(np.float32),
+        rng,
+        draws=DRAWS,
+        centres=state.posterior.origins_angstrom[:, 0],
+        origins=state.model.origins,
+    )
 
 
 def particle_mask(posterior: PosePosterior) -> Array:
@@ -106,7 +202,9 @@ def made_independent(
 ) -> RefinementState:
     """Refine the poses of a model whose half sets shared a reference, from a coarser band."""
     radius = max(RESTART_FRACTION * np.count_nonzero(model.fsc > 0.5), SMALLEST_RESTART_RADIUS)
-    state = iterate(images, RefinementState.at_start(model, poses, half, radius), Step(shared=True))
+    state = iterate(
+        images, RefinementState.at_start(model, poses, half, radius), Step(shared_only=True)
+    )
     return require_independent(images, converge(images, state))
 
 

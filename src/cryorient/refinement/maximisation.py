@@ -8,7 +8,7 @@ from cryorient.alignment.view_prior import fit_view_density
 from cryorient.arrays import Array
 from cryorient.compute.threads import evenly
 from cryorient.errors import InputError
-from cryorient.geometry import PointGroup
+from cryorient.geometry import PointGroup, Poses
 from cryorient.limits import MIN_PARTICLES_FOR_A_MODEL
 from cryorient.maps.denoising import filter_half_map
 from cryorient.maps.masks import automatic_mask
@@ -36,6 +36,7 @@ def fit_model(
     group: PointGroup,
     *,
     noise: NoiseModel | None = None,
+    likeliest: Poses | None = None,
     check_symmetry: bool = False,
     title: str | None = "Reconstructing",
 ) -> HalfSetModel:
@@ -43,6 +44,7 @@ def fit_model(
 
     Args:
         noise: as far as it is known, to weight the images by.
+        likeliest: each image's best pose, if that is not the first of `poses`.
         check_symmetry: refuse a group that the images do not have in these poses.
     """
     path, rows = images.particles.path, images.particles.storage_order
@@ -50,7 +52,7 @@ def fit_model(
     rows = rows[weights[rows] > weights.max() / 2]
     if len(rows) < FEWEST_PARTICLES or np.ptp(half[rows]) == 0:
         raise NoAgreementError(f"{path}: a model needs at least {FEWEST_PARTICLES} particles")
-    sample, likeliest = evenly(rows, SAMPLE_SIZE), poses.likeliest()
+    sample, likeliest = evenly(rows, SAMPLE_SIZE), likeliest or poses.likeliest()
     noise = noise or NoiseModel.of_images(images, sample[::2])
 
     weighted = images.weighted(noise.weigh)

@@ -1,20 +1,54 @@
 """A refinement between two iterations: arrays, which can be saved and taken up again."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from cryorient.alignment.noise import NoiseModel
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
 from cryorient.errors import InputError
 from cryorient.geometry import Poses
 from cryorient.io.models import StoredModel, damaged_model, read_model, write_model
+from cryorient.maps.chirality import chiral_fraction
+from cryorient.maps.denoising import filter_half_map
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 from cryorient.refinement.model import HalfSetModel
 
 KIND = "refinement"
+SIGNAL_RADIUS = 24  # in Fourier pixels; images that need finer shells to be aligned are not faint
+
+SearchKind = Literal["start", "local", "global", "sampled", "focused"]
+
+
+class Iteration(NamedTuple):
+    """What one iteration did.
+
+    Attributes:
+        aligned, kept: how many images, and how many of them were no junk.
+        resolved_radius: where the FSC then fell to 0.143, in Fourier pixels.
+        signal: the log-likelihood that tells a typical image's poses apart, under the new maps.
+        chirality: their `chiral_fraction`.
+    """
+
+    search: SearchKind
+    aligned: int
+    kept: int
+    resolved_radius: float
+    signal: float
+    chirality: float
+    seconds: float
+
+    @classmethod
+    def of(
+        cls, search: SearchKind, aligned: int, kept: int, model: HalfSetModel, seconds: float
+    ) -> "Iteration":
+        chirality = chiral_fraction(model.halves, model.symmetry)
+        return cls(
+            search, aligned, kept, model.resolved_radius, pose_signal(model), chirality, seconds
+        )
 
 
 @dataclass(frozen=True)
@@ -22,17 +56,20 @@ class RefinementState:
     """The model, and the poses that it was made from.
 
     Attributes:
+        model: its maps have only as many voxels as the resolution needs.
         posterior: for every row of the table. One that is not aligned yet is not `usable`.
         half: (n,) 0 or 1.
         shared_radius: in Fourier pixels, within which the half sets have seen one reference.
-        resolved_radii: (iterations + 1,) where the FSC fell to 0.143, at the start and since.
+        history: from the start.
+        notes: what the user must be told of how it started.
     """
 
     model: HalfSetModel
     posterior: PosePosterior
     half: Array
     shared_radius: float
-    resolved_radii: Array
+    history: tuple[Iteration, ...]
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def at_start(
@@ -41,36 +78,59 @@ class RefinementState:
         """From a model and the poses behind it. Rows with no weight count as not aligned yet."""
         aligned = poses.weights.max(axis=1) > 0
         posterior = PosePosterior.of_poses(poses, np.zeros(len(poses)), usable=aligned)
-        return cls(model, posterior, half, shared_radius, np.array([model.resolved_radius]))
+        count = int(aligned.sum())
+        first = Iteration.of("start", count, count, model, 0)
+        return cls(model, posterior, half, shared_radius, (first,))
+
+    @property
+    def resolved_radii(self) -> Array:
+        return np.array([iteration.resolved_radius for iteration in self.history])
 
     def poses(self) -> Poses:
         shared_angstrom = self.model.grid.side_angstrom / self.shared_radius
         return self.posterior.to_poses(self.model.symmetry, shared_angstrom)
 
-    def write(self, path: Path) -> None:
-        settings, arrays = self.model.to_stored()
-        arrays |= {f"posterior/{name}": array for name, array in self.posterior.arrays().items()}
-        arrays |= {"half": self.half, "resolved_radii": self.resolved_radii}
-        if self.model.noise.group_factors is not None:
-            arrays["group_factors"] = self.model.noise.group_factors
-        write_model(
-            path, StoredModel(KIND, settings | {"shared_radius": self.shared_radius}, arrays)
-        )
+    def write(self, path: Path, job: str = "") -> None:
+        """`job` identifies the inputs and options, for `read`."""
+        settings, arrays = with_noise_on_its_grid(self.model).to_stored()
+        for name, part in (("posterior", self.posterior), ("noise", self.model.noise)):
+            arrays |= {f"{name}/{k}": v for k, v in vars(part).items() if v is not None}
+        settings |= {"job": job, "shared_radius": self.shared_radius, "history": self.history}
+        settings["notes"] = self.notes
+        write_model(path, StoredModel(KIND, settings, arrays | {"half": self.half}))
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, job: str = "") -> Self:
         stored = read_model(path)
-        if stored.method != KIND:
-            raise InputError(f"{path}: is a {stored.method!r} model, not the state of a refinement")
         settings, arrays = stored.settings, stored.arrays
+        if stored.method != KIND or settings.get("job") != job:
+            raise InputError(
+                f"{path}: is not a refinement of these files and options; "
+                "pass --overwrite to start again"
+            )
         try:
             names = (field.name for field in fields(PosePosterior))
+            noise = {k.removeprefix("noise/"): v for k, v in arrays.items() if "noise/" in k}
             return cls(
-                HalfSetModel.from_stored(settings, arrays),
+                replace(HalfSetModel.from_stored(settings, arrays), noise=NoiseModel(**noise)),
                 PosePosterior(**{name: arrays[f"posterior/{name}"] for name in names}),
                 arrays["half"],
                 float(settings["shared_radius"]),
-                arrays["resolved_radii"],
+                tuple(Iteration(*iteration) for iteration in settings["history"]),
+                tuple(settings["notes"]),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise damaged_model(path, error) from error
+
+
+def pose_signal(model: HalfSetModel) -> float:
+    """From the power that the half maps share, less what is spherical in it."""
+    mean = filter_half_map(model.halves.mean, model.halves.mask, np.sqrt(model.fsc.clip(0)))
+    return float(model.image_model(mean, SIGNAL_RADIUS).profiles[0].signal.sum())
+
+
+def with_noise_on_its_grid(model: HalfSetModel) -> HalfSetModel:
+    """The images may have more shells than the maps, which a stored model may not."""
+    noise, shells = model.noise, slice(model.grid.box // 2 + 1)
+    spectra = (noise.power[shells], noise.variance[shells], noise.ctf_power[shells])
+    return replace(model, noise=NoiseModel(spectra[0], spectra[1], spectra[2]))

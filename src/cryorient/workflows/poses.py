@@ -98,10 +98,10 @@ def train(
 def _posed_by(
     reference: Map | PathArg, particles: Particles, group: PointGroup, box: int | None, seed: int
 ) -> Particles:
-    from cryorient.initial_model.from_reference import pose_by_reference  # slow to import
+    from cryorient.initial_model.solving import solve_particles  # slow to import
 
     density = reference if isinstance(reference, Map) else read_map(reference)
-    return pose_by_reference(particles, density, group, box, seed)
+    return solve_particles(particles, group, density, box=box, seed=seed).particles
 
 
 def add_checkpoint(estimator: Any, model_path: PathArg | None) -> Path | None:

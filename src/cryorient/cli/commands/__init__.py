@@ -13,6 +13,7 @@ from cryorient.cli.commands import (
     poses,
     screening,
     selection,
+    solving,
     symmetry,
 )
 
@@ -21,7 +22,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (data, selection, poses, screening, cesped, maps, classes, symmetry):
+for module in (solving, data, selection, poses, screening, cesped, maps, classes, symmetry):
     app.add_typer(module.app)
 
 

@@ -1,0 +1,139 @@
+"""From particles with no poses to gold-standard half maps."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, Poses
+from cryorient.initial_model.first_map import initial_model
+from cryorient.initial_model.from_reference import GivenReference
+from cryorient.initial_model.sample import Sample, require_sample
+from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT
+from cryorient.maps.volume import Map
+from cryorient.particles import Particles
+from cryorient.particles.sources import ParticleSource
+from cryorient.reconstruction.weighted_poses import WeightedPoses
+from cryorient.refinement.gold_standard import particle_mask
+from cryorient.refinement.maximisation import fit_model
+from cryorient.refinement.schedule import lacks_a_hand, refine
+from cryorient.refinement.state import RefinementState
+
+log = logging.getLogger(__name__)
+
+# Every protein differs clearly from its mirror image at this resolution.
+CHIRAL_ANGSTROM = 15.0
+
+
+@dataclass(frozen=True)
+class Refined:
+    """A converged refinement.
+
+    Attributes:
+        source: the particles as they were given.
+        doubt: why its FSC is no measure of resolution, if it is none.
+    """
+
+    source: Particles
+    state: RefinementState
+    doubt: str | None
+
+    @cached_property
+    def _posed(self) -> Particles:
+        return self.source.with_poses(self.state.poses()).with_halves(self.state.half)
+
+    @cached_property
+    def particles(self) -> Particles:
+        """Those that were kept, with poses and half sets."""
+        return self._posed[particle_mask(self.state.posterior)]
+
+    @cached_property
+    def junk(self) -> Particles | None:
+        dropped = ~particle_mask(self.state.posterior)
+        return self._posed[dropped] if dropped.any() else None
+
+
+def solve_particles(
+    particles: Particles,
+    group: PointGroup,
+    reference: Map | None = None,
+    *,
+    box: int | None = None,
+    seed: int = 0,
+) -> Refined:
+    """Refine from a reference or from nothing. A result that is in doubt is refused."""
+    images = ParticleSource.of(particles, particles.grid.with_box(box)).cached()
+    given = None if reference is None else GivenReference.of(reference, particles.grid)
+    state = first_state(images, require_sample(particles, seed), group, given, seed)
+    refined = finish(images, state, given, seed=seed)
+    if refined.doubt:
+        raise InputError(f"{particles.path}: gives no map that can be trusted: {refined.doubt}")
+    return refined
+
+
+def first_state(
+    images: ParticleSource,
+    sample: Sample,
+    group: PointGroup,
+    reference: GivenReference | None,
+    seed: int,
+) -> RefinementState:
+    """Rough poses for the sample. The half sets share its band, and nothing finer."""
+    particles, count = images.particles, len(images.particles)
+    particles.require_sign()
+    if reference is None:
+        model, offset = initial_model(sample, group, seed)[0], np.zeros(3)
+    else:
+        reference.check(sample, group, particles.path)
+        model, offset = reference.model(sample, group, seed), reference.offset_angstrom
+    rough, is_particle = model.poses(sample, seed)
+    rotations, origins = np.tile(np.eye(3), (count, 1, 1)), np.zeros((count, 2))
+    rotations[sample.rows] = rough.rotations
+    origins[sample.rows] = rough.origins_angstrom + (offset @ rough.rotations)[:, :2]
+    is_posed = np.isin(np.arange(count), sample.rows[is_particle])
+    poses, half = WeightedPoses.of(Poses(rotations, origins), is_posed), particles.halves(seed)
+    first = fit_model(images.within(2 * sample.radius), poses, half, group)
+    return RefinementState.at_start(first, poses, half, sample.radius)
+
+
+def finish(
+    images: ParticleSource,
+    state: RefinementState,
+    reference: GivenReference | None,
+    mask: Map | None = None,
+    seed: int = 0,
+    save: Callable[[RefinementState], None] | None = None,
+) -> Refined:
+    """Refine to convergence, and judge the result. `save` is called after each iteration."""
+    state = refine(images, state, mask, seed, save)
+    images.particles.report_unusable(~state.posterior.usable, "left out")
+    shared_angstrom = images.grid.side_angstrom / state.shared_radius
+    halves = state.model.halves
+    first, second = (
+        replace(own, aligned_resolution_angstrom=shared_angstrom)
+        for own in (halves.first, halves.second)
+    )
+    model = replace(state.model, halves=replace(halves, first=first, second=second))
+    return Refined(images.particles, replace(state, model=model), _doubt(state, reference))
+
+
+def _doubt(state: RefinementState, reference: GivenReference | None) -> str | None:
+    model = state.model
+    if reference is not None and not reference.is_like(model.halves.mean):
+        return "the particles' map is unlike the reference, which is not this molecule"
+    if model.resolved_radius < state.shared_radius + SHELLS_PAST_ALIGNMENT:
+        return (
+            "the half maps agree only as far as their common start "
+            f"({model.grid.side_angstrom / state.shared_radius:.0f} Å): the first map is wrong, "
+            "or the particles are too few or too faint"
+        )
+    is_fine = model.grid.side_angstrom / model.resolved_radius < CHIRAL_ANGSTROM
+    if is_fine and lacks_a_hand(state.history[-1]):
+        return (
+            "the map is much like its own mirror image, and so may be the mean of both hands; "
+            "more particles, or a reference, could settle it"
+        )
+    return None

@@ -1,0 +1,245 @@
+"""`solve`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cryorient.arrays import PathArg
+from cryorient.compute.cluster import Scheduler
+from cryorient.compute.resources import running_on
+from cryorient.errors import InputError
+from cryorient.geometry import PointGroup, point_group
+from cryorient.geometry.coverage import missing_views
+from cryorient.initial_model.from_reference import GivenReference
+from cryorient.initial_model.sample import require_sample
+from cryorient.initial_model.solving import Refined, finish, first_state
+from cryorient.io.outputs import files_in, remove_drafts, staged, staged_in
+from cryorient.maps.final_map import FinalMap, final_map
+from cryorient.maps.symmetry_mates import has_symmetry
+from cryorient.maps.volume import Map, holds_a_map, read_map, read_mask
+from cryorient.particles import Particles
+from cryorient.particles.reading import as_particles
+from cryorient.particles.relion import write_relion
+from cryorient.particles.sources import ParticleSource
+from cryorient.poses.likelihood import LikelihoodEstimator
+from cryorient.refinement.state import RefinementState
+from cryorient.report.final_map import Course
+from cryorient.screening.arrivals import stamp_of
+from cryorient.screening.records import digest
+from cryorient.simulation.molecules import read_model
+from cryorient.symmetry.from_map import symmetry_of_map
+from cryorient.symmetry.from_particles import symmetry_of_particles
+from cryorient.workflows.postprocessing import FINAL_MAP_FILES, write_final_map
+
+log = logging.getLogger(__name__)
+
+SOLVE_FILES = (
+    *("half1.mrc", "half2.mrc", "particles.star", "junk.star", "model.safetensors"),
+    *FINAL_MAP_FILES,
+)
+CHECKPOINT_FILE = "refinement.checkpoint"
+
+
+@dataclass(frozen=True, repr=False)
+class Solution:
+    """What `solve` finds. `to_dict` is the content of `result.json`.
+
+    Attributes:
+        final: the sharpened map, the half maps, the mask and the resolution.
+        particles, junk: the rows that were kept, with poses and half sets, and those dropped.
+        estimator: for `predict` and `screen`.
+        iterations: each one's search, resolution, number of particles kept, and seconds.
+    """
+
+    final: FinalMap
+    particles: Particles
+    junk: Particles | None
+    estimator: LikelihoodEstimator
+    iterations: list[dict[str, Any]]
+
+    def __repr__(self) -> str:
+        return f"{repr(self.final)[:-1]}, from {len(self.particles):,} particles>"
+
+    @property
+    def map(self) -> Map:
+        return self.final.map
+
+    @property
+    def group(self) -> PointGroup:
+        return self.final.group
+
+    @property
+    def resolution_angstrom(self) -> float | None:
+        return self.final.resolution_angstrom
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.final.to_dict() | {
+            "particles": len(self.particles) + len(self.junk or ()),
+            "particles_kept": len(self.particles),
+            "missing_views": missing_views(self.particles.poses.rotations[:, :, 2], self.group),
+            "iterations": self.iterations,
+        }
+
+
+def solve(
+    particles: Particles | PathArg,
+    output: PathArg | None = None,
+    *,
+    symmetry: str | PointGroup | None = None,
+    reference: Map | PathArg | None = None,
+    mask: Map | PathArg | None = None,
+    box: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    device: str | None = None,
+    scheduler: Scheduler | None = None,
+    overwrite: bool = False,
+) -> Solution:
+    """From raw picks to a gold-standard map. Poses that the particles have are not used.
+
+    Each iteration is saved in the output folder, and the same call resumes from there.
+
+    Args:
+        symmetry: by default the group that the table records, or else the one that the images show.
+        reference: a map or atomic model to start from, in place of an ab initio map.
+        mask: around a part to refine, in the reference's frame.
+        box: resample the images to this many pixels.
+    """
+    if mask is not None and reference is None:
+        raise InputError("--mask needs a --reference in the same frame, such as an earlier map.mrc")
+    with running_on(threads, device, scheduler):
+        particles = as_particles(particles)
+        group = particles.known_symmetry if symmetry is None else point_group(symmetry)
+        paths = [Path(own) for own in (reference, mask) if own and not isinstance(own, Map)]
+        inputs, checkpoint = [*particles.files, *paths], files_in(output, [CHECKPOINT_FILE])
+        in_memory = [own.density.sum().item() for own in (reference, mask) if isinstance(own, Map)]
+        job = digest([stamp_of(inputs), in_memory, _stated(particles), str(group), box, seed])
+        if is_resumed := any(path.exists() for path in checkpoint):
+            remove_drafts(files_in(output, SOLVE_FILES) + checkpoint)
+        with staged_in(output, SOLVE_FILES, overwrite=overwrite, inputs=inputs) as drafts:
+            images = ParticleSource.of(particles, particles.grid.with_box(box)).cached()
+            mask = _read_mask(mask, images)
+            density = None if reference is None else _read_reference(reference, particles)
+
+            def save(state: RefinementState) -> None:
+                with staged(checkpoint, overwrite=True) as own:
+                    for draft in own:
+                        state.write(draft, job)
+
+            if (state := _saved(checkpoint[0], job, overwrite) if is_resumed else None) is None:
+                save(state := _start(images, group, density, mask is not None, seed))
+            given = _given(density, state.model.symmetry, particles, mask is not None)
+            solution = _solution(finish(images, state, given, mask, seed, save), mask)
+            if drafts:
+                _write(solution, drafts)
+        for path in checkpoint:
+            path.unlink()
+    return solution
+
+
+def _stated(particles: Particles) -> list[object]:
+    """What options have told the reader, and which rows a caller chose."""
+    return [
+        particles.stated_sign,
+        particles.metadata.optics.to_pylist(),
+        particles.names.number.tobytes().hex(),
+    ]
+
+
+def _saved(checkpoint: Path, job: str, overwrite: bool) -> RefinementState | None:
+    try:
+        state = RefinementState.read(checkpoint, job)
+    except InputError:
+        if overwrite:
+            return None
+        raise
+    log.info("Resuming after iteration %d", len(state.history) - 1)
+    return state
+
+
+def _read_mask(mask: Map | PathArg | None, images: ParticleSource) -> Map | None:
+    if isinstance(mask, Map):
+        return mask.resampled(images.grid)
+    return None if mask is None else read_mask(mask, images.grid)
+
+
+def _read_reference(source: Map | PathArg, particles: Particles) -> Map:
+    if isinstance(source, Map):
+        return source
+    if not (path := Path(source)).is_file():
+        raise InputError(f"{path}: no such file")
+    if holds_a_map(path) or path.suffix.lower() == ".mrc":
+        return read_map(path)
+    return read_model(path).density(particles.grid.with_box(min(particles.grid.box, 96)))
+
+
+def _given(
+    density: Map | None, group: PointGroup, particles: Particles, has_mask: bool
+) -> GivenReference | None:
+    """A reference with the group on other axes is rotated onto RELION's, unless it is masked."""
+    if density is None:
+        return None
+    given = GivenReference.of(density, particles.grid, has_mask)
+    if has_mask or has_symmetry(given.centred, group):
+        return given
+    found = symmetry_of_map(density)
+    if found.group == group.name and found.aligned is not None:
+        return GivenReference.of(found.aligned, particles.grid)
+    return given
+
+
+def _start(
+    images: ParticleSource, group: PointGroup | None, density: Map | None, has_mask: bool, seed: int
+) -> RefinementState:
+    particles, notes = images.particles, []
+    sample, first = require_sample(particles, seed), None
+    if has_mask and group is None:  # a part seldom has the symmetry of the whole
+        group = point_group("C1")
+    if group is None:
+        found = symmetry_of_particles(particles, seed)
+        group, first = point_group(found.group or "C1"), found.aligned
+        if found.group is None:
+            notes.append(f"The point group could not be told ({found.reason}), so none is imposed.")
+        log.info(notes[0] if notes else f"The point group is {group}")
+    given = _given(density or first, group, particles, has_mask)
+    return replace(first_state(images, sample, group, given, seed), notes=tuple(notes))
+
+
+def _solution(refined: Refined, mask: Map | None) -> Solution:
+    state, halves = refined.state, refined.state.model.halves
+    final = final_map(halves.first, halves.second, state.model.symmetry, mask)
+    if refined.doubt:
+        final = replace(final, resolution_angstrom=None, why_no_resolution=refined.doubt, notes=())
+    final = replace(final, notes=(*state.notes, *final.notes))
+    iterations = [
+        {
+            "iteration": number,
+            "search": own.search,
+            "resolution_angstrom": halves.mask.grid.side_angstrom / own.resolved_radius,
+            "particles_kept": own.kept,
+            "seconds": own.seconds,
+        }
+        for number, own in enumerate(state.history[1:], 1)
+    ]
+    estimator = LikelihoodEstimator.of(state.model.finished())
+    return Solution(final, refined.particles, refined.junk, estimator, iterations)
+
+
+def _write(solution: Solution, drafts: Mapping[str, Path]) -> None:
+    final, kept, facts = solution.final, solution.particles, solution.to_dict()
+    final.halves.first.write(drafts["half1.mrc"])
+    final.halves.second.write(drafts["half2.mrc"])
+    kept.write(drafts["particles.star"])
+    if solution.junk:
+        solution.junk.write(drafts["junk.star"])
+    else:
+        write_relion(drafts["junk.star"], kept.metadata.take(np.arange(0)), None)
+    solution.estimator.write(drafts["model.safetensors"])
+    summary = [("Particles kept", f"{len(kept):,} of {facts['particles']:,}")]
+    notes = [f"Missing: {facts['missing_views']}."] if facts["missing_views"] else []
+    course = Course(kept.poses.rotations[:, :, 2], solution.iterations, summary, notes)
+    write_final_map(drafts, final, kept.path.name, course, facts)
