@@ -38,6 +38,7 @@ from .workflows.screening import screen as screen
 from .workflows.selection import select as select
 from .workflows.simulation import simulate as simulate
 from .workflows.solving import solve as solve
+from .workflows.superposition import align as align
 from .workflows.symmetry import abinitio as abinitio
 from .workflows.symmetry import find_symmetry as find_symmetry
 

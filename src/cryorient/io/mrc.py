@@ -28,6 +28,7 @@ class Header:
 
     `pixel_size_angstrom` is None where the header has none. `axes` names the x (1), y (2) or z (3)
     axis that sections, rows and columns run along. `labels` has a line for each.
+    `origin_angstrom` is where viewers put the first voxel, as (x, y, z).
     """
 
     path: Path
@@ -38,6 +39,7 @@ class Header:
     pixel_size_angstrom: float | None
     axes: tuple[int, int, int]
     labels: str
+    origin_angstrom: tuple[float, ...] = (0, 0, 0)
 
     @property
     def section_bytes(self) -> int:
@@ -69,7 +71,7 @@ def read_images(header: Header, indices: Array) -> Array:
 def read_volume(path: Path) -> tuple[Array, Header]:
     """A cubic map, gzipped or not, as float32 [z, y, x], and its header."""
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with _opened(path) as file:
             header = _parse_header(path, file.read(HEADER_DTYPE.itemsize))
             if header.count != header.box:
                 raise InputError(
@@ -87,11 +89,22 @@ def read_volume(path: Path) -> tuple[Array, Header]:
     return volume.astype(np.float32, order="C"), header
 
 
+def read_origin(path: Path) -> tuple[float, ...]:
+    """The `origin_angstrom` of a map that `read_volume` has accepted."""
+    with _opened(path) as file:
+        return _parse_header(path, file.read(HEADER_DTYPE.itemsize)).origin_angstrom
+
+
 def write_volume(
-    path: Path, volume: Array, pixel_size_angstrom: float, labels: Iterable[str] = ()
+    path: Path,
+    volume: Array,
+    pixel_size_angstrom: float,
+    labels: Iterable[str] = (),
+    origin_angstrom: Iterable[float] = (0, 0, 0),
 ) -> None:
     with mrcfile.new(path, volume.astype(np.float32, copy=False), overwrite=True) as file:
         file.voxel_size = pixel_size_angstrom
+        file.header.origin = tuple(origin_angstrom)
         for label in labels:
             file.add_label(label)
 
@@ -106,6 +119,10 @@ def write_stack(path: Path, batches: Iterable[Array], count: int, grid: Grid) ->
         file.seek(HEADER_DTYPE.itemsize)
         for batch in batches:
             file.write(np.ascontiguousarray(batch, np.float32).data)
+
+
+def _opened(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def _parse_header(path: Path, raw: bytes) -> Header:
@@ -133,7 +150,18 @@ def _parse_header(path: Path, raw: bytes) -> Header:
         pixel_size_angstrom=float(f"{pixel_size:.7g}") if 0 < pixel_size < math.inf else None,
         axes=(int(fields["maps"]), int(fields["mapr"]), int(fields["mapc"])),
         labels="".join(f"{label.decode('latin-1')}\n" for label in fields["label"] if label),
+        origin_angstrom=_origin_angstrom(fields, pixel_size),
     )
+
+
+def _origin_angstrom(fields: Array, pixel_size_angstrom: float) -> tuple[float, ...]:
+    """MRC2014's origin or, where that is zero, CCP4's first column, row and section."""
+    origin = [float(fields["origin"][axis]) for axis in "xyz"]
+    if not any(origin):
+        axes = [int(fields[name]) for name in ("mapc", "mapr", "maps")]
+        starts = [int(fields[name]) for name in ("nxstart", "nystart", "nzstart")]
+        origin = [starts[k] * pixel_size_angstrom for k in np.argsort(axes, stable=True)]
+    return tuple(value if math.isfinite(value) else 0.0 for value in origin)
 
 
 def _check_length(header: Header, length: int) -> None:

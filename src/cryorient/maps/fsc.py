@@ -64,6 +64,7 @@ class MapComparison:
         directional_fsc: (directions, shells) in cones around `DIRECTIONS`.
         shared_resolution_angstrom: how far the images of both maps were aligned to a reference, if
             they record it. The maps agree that far even if the images are noise.
+        misalignment: how the maps are out of register, if that was looked for and found.
     """
 
     correlation: float
@@ -72,6 +73,7 @@ class MapComparison:
     floored_fsc: FscCurve
     directional_fsc: Array
     shared_resolution_angstrom: float | None = None
+    misalignment: str | None = None
 
     def __repr__(self) -> str:
         resolution = self.resolution_angstrom(0.143)
@@ -111,6 +113,7 @@ class MapComparison:
         return self.summary() | {
             "aligned_resolution_angstrom": self.shared_resolution_angstrom,
             "directional_range_angstrom": self.directional_range_angstrom(),
+            "misalignment": self.misalignment,
             "frequency_per_angstrom": self.fsc.frequencies.tolist(),
             "fsc": self.fsc.values.tolist(),
         }

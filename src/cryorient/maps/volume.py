@@ -1,6 +1,7 @@
 """`Map`: a cubic density map with its pixel size."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -96,11 +97,11 @@ class Map:
         with staged([path], overwrite=overwrite) as (draft,):
             self.write(draft)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, origin_angstrom: Iterable[float] = (0, 0, 0)) -> None:
         """Write straight to a path. `save` is the safe way."""
         records = {name: getattr(self, name) for name in _RECORDED}
         labels = [f"cryorient {name} {value:.6g}" for name, value in records.items() if value]
-        write_volume(path, self.density, self.pixel_size_angstrom, labels)
+        write_volume(path, self.density, self.pixel_size_angstrom, labels, origin_angstrom)
 
 
 def mirrored_poses(poses: Poses) -> Poses:

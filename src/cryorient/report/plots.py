@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from cryorient.arrays import Array
 from cryorient.geometry import PointGroup
 from cryorient.imaging import Grid
-from cryorient.maps.fsc import THRESHOLDS, FscCurve
+from cryorient.maps.fsc import THRESHOLDS, FscCurve, MapComparison
 from cryorient.maps.volume import Map
 
 WIDTH_INCHES = 10
@@ -91,6 +91,19 @@ def fsc_curves(
     for panel, (title, curves) in zip(axes, panels.items(), strict=True):
         fsc_panel(panel, title, curves, aligned_angstrom)
     axes[0].legend(loc="lower left", fontsize=9, framealpha=0.9)
+    return figure
+
+
+def fsc_figure(comparison: MapComparison, title: str) -> Figure:
+    """One curve, with its resolutions."""
+    figure = Figure(figsize=(6.4, 4), dpi=140, layout="constrained")
+    panel, curves = figure.subplots(), {"": comparison.fsc}
+    fsc_panel(panel, title, curves, comparison.shared_resolution_angstrom, [BLUE])
+    for threshold in THRESHOLDS.values():
+        if resolution := comparison.resolution_angstrom(threshold):
+            label = f"{resolution:.2f} Å at {threshold}"
+            panel.plot(1 / resolution, threshold, "o", clip_on=False, label=label)
+    panel.legend(fontsize=9)
     return figure
 
 

@@ -23,10 +23,14 @@ DOMAINS = 5
 
 @dataclass(frozen=True)
 class Molecule:
-    """Atoms at (n, 3) positions (x, y, z) about the centre, with (n,) scattering strengths."""
+    """Atoms at (n, 3) positions (x, y, z) about the centre, with (n,) scattering strengths.
+
+    `centre_angstrom` is where that centre lay in the model's own coordinates.
+    """
 
     positions_angstrom: Array
     strengths: Array
+    centre_angstrom: tuple[float, ...] = (0, 0, 0)
 
     @property
     def diameter_angstrom(self) -> float:
@@ -77,7 +81,8 @@ def read_model(path: Path) -> Molecule:
     if not len(atoms) or not np.isfinite(atoms).all() or atoms[:, 3].sum() <= 0:
         raise InputError(f"{path}: holds no usable atoms")
     positions, strengths = atoms[:, :3], atoms[:, 3]
-    return Molecule(positions - np.average(positions, axis=0, weights=strengths), strengths)
+    centre = np.average(positions, axis=0, weights=strengths)
+    return Molecule(positions - centre, strengths, tuple(centre.tolist()))
 
 
 def generate_molecule(

@@ -11,6 +11,7 @@ from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.io.outputs import staged, write_json
 from cryorient.maps.fsc import MapComparison, compare_maps
+from cryorient.maps.superposition import misalignment
 from cryorient.maps.volume import Map, check_map_name, read_map, read_mask
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
@@ -89,18 +90,34 @@ def fsc(
     first: Map | PathArg,
     second: Map | PathArg,
     *,
+    plot: PathArg | None = None,
     mask: Map | PathArg | None = None,
     pixel_size_angstrom: float | None = None,
     threads: int | None = None,
+    overwrite: bool = False,
 ) -> MapComparison:
     """Pearson's correlation, the FSC curve and resolutions of two maps on one grid.
 
     Args:
+        plot: a .png file to draw the curve in.
         mask: multiplies both maps. The FSC is not corrected for it.
         pixel_size_angstrom: supplies or replaces that in the files' headers.
     """
-    with use_threads(threads):
-        return compare_maps(*read_pair(first, second, mask, pixel_size_angstrom))
+    if plot and Path(plot).suffix.lower() != ".png":
+        raise InputError(f"{plot}: the name of a plot must end in .png")
+    inputs = [own for own in (first, second, mask) if own and not isinstance(own, Map)]
+    with (
+        use_threads(threads),
+        staged([plot] if plot else [], overwrite=overwrite, inputs=inputs) as drafts,
+    ):
+        a, b, mask = read_pair(first, second, mask, pixel_size_angstrom)
+        result = compare_maps(a, b, mask)
+        result = replace(result, misalignment=misalignment(a, b, result.fsc))
+        for draft in drafts:
+            from cryorient.report.plots import fsc_figure  # slow to import
+
+            fsc_figure(result, "Masked FSC" if mask else "FSC").savefig(draft, format="png")
+    return result
 
 
 def read_pair(

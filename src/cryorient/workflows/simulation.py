@@ -77,7 +77,7 @@ def simulate(
         staged_in(output, ENTRY_FILES, overwrite=overwrite, inputs=inputs) as drafts,
     ):
         if source is not None:
-            molecule = _read_source(source, pixel_size_angstrom)
+            molecule = read_map_or_model(source, pixel_size_angstrom)
         elif box is not None and pixel_size_angstrom is not None:
             molecule = generate_molecule(
                 group, rng, Grid(box, pixel_size_angstrom).side_angstrom / BOX_PER_DIAMETER
@@ -117,7 +117,7 @@ def simulate(
     return read_entry(output)
 
 
-def _read_source(source: Map | PathArg, pixel_size_angstrom: float | None) -> Map | Molecule:
+def read_map_or_model(source: Map | PathArg, pixel_size_angstrom: float | None) -> Map | Molecule:
     if isinstance(source, Map):
         return source
     path = Path(source)

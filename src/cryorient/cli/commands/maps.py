@@ -84,19 +84,62 @@ def postprocess(
 
 
 @app.command()
+def align(
+    density: Annotated[Path, Argument(metavar="MAP")],
+    output: Annotated[Path, Option("--output", "-o", metavar="MAP.mrc", help="The map to write.")],
+    reference: Annotated[
+        Path | None, Argument(metavar="[REFERENCE]", help="A map, or a PDB or mmCIF model.")
+    ] = None,
+    particles: Annotated[
+        Path | None,
+        Option(help="Move these particles' poses too, into a .star named as the output is."),
+    ] = None,
+    flip: Annotated[bool, Option("--flip", help="Only mirror the map, with no reference.")] = False,
+    pixel_size: Annotated[
+        float | None, Option(help="Supply or replace MAP's pixel size, in Å.")
+    ] = None,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Put a map in the frame and hand of another map or of an atomic model."""
+    result = cryorient.align(
+        density,
+        reference,
+        output,
+        particles=particles,
+        flip=flip,
+        pixel_size_angstrom=pixel_size,
+        threads=threads,
+        overwrite=overwrite,
+    )
+    printing.show(result.to_dict(), _alignment_lines, json, output)
+
+
+@app.command()
 def fsc(
     first: Annotated[Path, Argument(metavar="A.mrc")],
     second: Annotated[Path, Argument(metavar="B.mrc")],
+    plot: Annotated[
+        Path | None, Option("--plot", "--output", "-o", metavar="FSC.png", help="Draw the curve.")
+    ] = None,
     mask: options.Mask = None,
     pixel_size: PixelSize = None,
     threads: Threads = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Compare two maps: correlation, FSC curve and resolutions."""
     comparison = cryorient.fsc(
-        first, second, mask=mask, pixel_size_angstrom=pixel_size, threads=threads
+        first,
+        second,
+        plot=plot,
+        mask=mask,
+        pixel_size_angstrom=pixel_size,
+        threads=threads,
+        overwrite=overwrite,
     )
-    printing.show(comparison.to_dict(), _map_comparison_lines, json)
+    printing.show(comparison.to_dict(), _map_comparison_lines, json, plot)
 
 
 def postprocessing_lines(result: Result) -> Lines:
@@ -117,6 +160,23 @@ def postprocessing_lines(result: Result) -> Lines:
         yield "Note", note
 
 
+def _alignment_lines(result: Result) -> Lines:
+    yield "Grid", f"{result['box']} px of {result['pixel_size_angstrom']:.4g} Å"
+    yield "Hand", "flipped" if result["mirrored"] else "kept"
+    if fit := result["fit"]:
+        yield "Rotation", f"{fit['angle_degrees']:.1f}°"
+        yield "Shift", "{:.1f}, {:.1f}, {:.1f} Å".format(*fit["shift_angstrom"])
+        yield (
+            "Correlation",
+            f"{fit['correlation']:.2f} out to {fit['resolution_angstrom']:.1f} Å; "
+            f"{fit['other_hand_correlation']:.2f} in the other hand",
+        )
+    if result["particles"]:
+        yield "Poses moved", f"{result['particles']:,}"
+    for note in result["notes"]:
+        yield "Note", note
+
+
 def _reconstruction_lines(result: Result) -> Lines:
     yield "Particles", f"{result['particles']:,}"
     yield from printing.grid(result)
@@ -133,3 +193,5 @@ def _map_comparison_lines(result: Result) -> Lines:
     yield "PCC", f"{result['correlation']:.4f}"
     yield from printing.resolutions(result, "FSC")
     yield from printing.sampling(result)
+    if result["misalignment"]:
+        yield "Note", f"{result['misalignment']}; run `cryorient align A.mrc B.mrc` first"
