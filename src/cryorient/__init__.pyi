@@ -16,6 +16,7 @@ from .poses.functions import FunctionEstimator as FunctionEstimator
 from .poses.likelihood import LikelihoodEstimator as LikelihoodEstimator
 from .poses.methods import load_estimator as load_estimator
 from .report.distributions import plot_distributions as plot_distributions
+from .simulation.roughness import Roughness as Roughness
 from .workflows.classes import classify as classify
 from .workflows.datasets import add_entry as add_entry
 from .workflows.datasets import download as download

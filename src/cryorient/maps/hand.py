@@ -27,10 +27,12 @@ COARSEST_ANGSTROM = 6.5  # a map of worse resolution holds nothing at the pitch
 PIXEL_ANGSTROM = 1.4  # linear interpolation then keeps three quarters of the screw
 ROD_HALF_LENGTH_ANGSTROM = 10.0  # most helices have four turns or more
 ROD_SPACING_ANGSTROM = 9.0  # between centres, so that two rods share little noise
+TROUGH_RADIUS_ANGSTROM = 5.0  # halfway to the next helix
+HELIX_FRACTION, FEWEST_HELICES = 0.2, 10  # of the rods, the best so many are likely to be helices
 MOST_SEEDS, MOST_RODS, FEWEST_RODS = 1200, 150, 8
 STRONGEST_POWER = 6.0  # of one rod, over the background's: a few odd rods must not decide
 # Both tests must pass: against the background's power, and against the rods' own scatter.
-DECISIVE_Z, DECISIVE_SIGN_Z = 4.0, 3.0
+DECISIVE_Z, DECISIVE_SIGN_Z = 3.5, 2.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,8 +92,8 @@ def find_hand(
     # The weaker hand shows the background. Noise's power is exponential, of median ln 2.
     background = max(np.median(powers, axis=1).min() / np.log(2), powers.mean(axis=1).min(), 1e-30)
     right, left = np.minimum(powers / background, STRONGEST_POWER)
-    # The best rods are the likeliest helices, and nobody knows how many helices there are.
-    weights = 1 / (1 + np.arange(len(centres)) / 25)
+    helices = max(HELIX_FRACTION * len(centres), FEWEST_HELICES)
+    weights = 1 / (1 + (np.arange(len(centres)) / helices) ** 2)
     excess = weights * (right - left)
     z = float(excess.sum() / np.sqrt(2 * weights @ weights))
     sign_z = abs(excess.sum()) / max(np.linalg.norm(excess), 1e-30)
@@ -152,7 +154,12 @@ def _rods(density: Map, group: PointGroup) -> tuple[Array, Array]:
         axes = tried[rows, strengths(centres[:, None], tried).argmax(axis=1)]
         centres += across[rows, strengths(centres[:, None] + across, axes[:, None]).argmax(axis=1)]
 
-    scores = strengths(centres, axes)
+    # A helix, unlike a sheet, has a trough on every side.
+    angles = np.arange(8) * np.pi / 4
+    ring = TROUGH_RADIUS_ANGSTROM * np.c_[np.cos(angles), np.sin(angles)]
+    beside = centres[:, None] + ring @ rotations_from_views(axes)[..., :2].mT
+    around = _values_at(density, beside[:, :, None] + steps * axes[:, None, None]).mean(axis=2)
+    scores = strengths(centres, axes) - around.mean(axis=1) - around.std(axis=1)
     kept: list[int] = []
     while len(kept) < MOST_RODS and scores.max() > 0:
         kept.append(best := int(scores.argmax()))

@@ -224,7 +224,7 @@ class _Shells:
             jacobian = np.reshape(slopes, (6, -1))
             # Only the part of the map that the other shares bends the correlation.
             curvature = (jacobian.conj() @ jacobian.T).real * max(correlation, 0.3)
-            gradient = (jacobian.conj() @ self.target.ravel()).real
+            gradient = (jacobian.conj() @ (self.target - correlation * own).ravel()).real
             step = np.linalg.lstsq(curvature, gradient, rcond=1e-5)[0]
             frame, shift = frame @ Rotation.from_rotvec(step[:3]).as_matrix(), shift + step[3:]
         return best

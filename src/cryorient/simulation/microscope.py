@@ -1,8 +1,8 @@
 """Noisy particle images of a map, with known poses."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from cryorient.arrays import Array
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map, pieces, thread_count
 from cryorient.errors import InputError
+from cryorient.geometry import euler_from_rotations, rotations_from_euler, rotations_from_views
 from cryorient.imaging.disc import FourierDisc
 from cryorient.limits import MAX_PARTICLES
 from cryorient.maps.projection import padded_transform, slices
@@ -21,6 +22,7 @@ from cryorient.particles import metadata as labels
 from cryorient.particles.metadata import Metadata
 from cryorient.particles.optics import read_ctf
 from cryorient.simulation.contaminants import JUNK_KINDS, junk_maps
+from cryorient.simulation.roughness import Roughness
 
 PARTICLES_PER_MICROGRAPH = 100
 DEFOCUS_RANGE_ANGSTROM = (8000, 22000)
@@ -34,6 +36,7 @@ class Microscope:
     """How to image a map: `count` particles at var(signal) / var(noise) = `snr`.
 
     `junk_share` of the images show junk instead, as the column `cryorientSimulatedJunk` says.
+    With `roughness`, the SNR is that of a particle before its own blur, without its neighbours.
     """
 
     count: int
@@ -41,6 +44,7 @@ class Microscope:
     shift_sd_angstrom: float
     with_ctf: bool
     junk_share: float = 0.0
+    roughness: Roughness | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.count <= MAX_PARTICLES:
@@ -55,11 +59,15 @@ class Microscope:
     def draw_table(
         self, density: Map, stack_name: str, half: int, rng: np.random.Generator
     ) -> Metadata:
-        """Uniformly random poses, and a defocus for each micrograph."""
+        """Random poses, and a defocus for each micrograph."""
         n = self.count
         micrograph = np.arange(n) // PARTICLES_PER_MICROGRAPH
         tilt = np.degrees(np.arccos(rng.uniform(-1, 1, n)))
         rot, psi = rng.uniform(-180, 180, (2, n))
+        if self.roughness:
+            views = rotations_from_euler(np.c_[rot, tilt, psi])[..., 2]
+            favoured = rotations_from_views(self.roughness.favour_views(views, rng))
+            rot, tilt, _ = euler_from_rotations(favoured).T
         columns: dict[str, object] = {
             "rlnImageName": [f"{number:06d}@{stack_name}" for number in range(1, n + 1)],
             "rlnMicrographName": [f"micrograph_{half}_{number:05d}.mrc" for number in micrograph],
@@ -83,17 +91,30 @@ class Microscope:
             columns["rlnMaxValueProbDistribution"] = 1.0 - is_junk
         return Metadata(Path(stack_name), pa.table(columns), labels.plain_optics(density.grid))
 
-    def images(self, density: Map, table: Metadata, rng: np.random.Generator) -> Iterator[Array]:
-        """Batches (n, box, box) for a table from `draw_table`, in white noise of variance 1."""
-        grid, poses, ctf = density.grid, Particles(table).poses, read_ctf(table)
-        maps = [density, *(junk_maps(density, rng) if self.junk_share else [])]
-        transforms, disc = list(map(padded_transform, maps)), FourierDisc.of(grid.box)
-        kinds = table.numbers(JUNK_LABEL, 0).astype(int)
+    def images(
+        self, density: Map, table: Metadata, rng: np.random.Generator, states: Sequence[Map] = ()
+    ) -> Iterator[Array]:
+        """Batches (n, box, box) for a table from `draw_table`, in noise of variance 1.
 
-        def project(piece: slice, with_junk: bool = False) -> Array:
+        Args:
+            states: shapes of the map, of which each particle takes one at random.
+        """
+        grid, poses, ctf = density.grid, Particles(table).poses, read_ctf(table)
+        shapes, rough = states or [density], self.roughness
+        maps = [*shapes, *(junk_maps(density, rng) if self.junk_share else [])]
+        transforms, disc = list(map(padded_transform, maps)), FourierDisc.of(grid.box)
+        junk = table.numbers(JUNK_LABEL, 0).astype(int)
+        state = rng.integers(len(states), size=len(junk)) if states else np.zeros_like(junk)
+        kinds = np.where(junk, junk + len(shapes) - 1, state)
+        if rough and ctf is not None:
+            error = rng.normal(0, rough.defocus_error_angstrom, len(junk))
+            u, v = ctf.defocus_u_angstrom + error, ctf.defocus_v_angstrom + error
+            ctf = replace(ctf, defocus_u_angstrom=u, defocus_v_angstrom=v)
+
+        def project(piece: slice, every_kind: bool = False) -> Array:
             planes = poses.rotations[piece, :, :2]
             values = slices(transforms[0], planes, disc.frequencies)
-            for kind, transform in enumerate(transforms[1:] if with_junk else [], 1):
+            for kind, transform in enumerate(transforms[1:] if every_kind else [], 1):
                 chosen = kinds[piece] == kind
                 values[chosen] = slices(transform, planes[chosen], disc.frequencies)
             values *= disc.shift_factors(poses.origins_angstrom[piece] / grid.side_angstrom)
@@ -107,7 +128,11 @@ class Microscope:
         scale = math.sqrt(self.snr / np.concatenate(first).var())
 
         def image(task: tuple[slice, np.random.Generator]) -> Array:
-            signal = project(task[0], with_junk=True)
+            signal = project(task[0], every_kind=True)
+            if rough:
+                return rough.images(
+                    scale * signal, None if ctf is None else ctf[task[0]], grid, task[1]
+                )
             return scale * signal + task[1].standard_normal(signal.shape, np.float32)
 
         tasks = pieces(self.count, size)

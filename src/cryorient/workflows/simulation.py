@@ -23,6 +23,7 @@ from cryorient.particles.relion import write_relion
 from cryorient.simulation.contaminants import with_ligand
 from cryorient.simulation.microscope import Microscope
 from cryorient.simulation.molecules import Molecule, generate_molecule, read_model
+from cryorient.simulation.roughness import STATES, Roughness
 
 ENTRY_FILES = (
     "truth.mrc",
@@ -52,6 +53,7 @@ def simulate(
     ctf: bool = True,
     ligand_atoms: int = 0,
     junk_share: float = 0.0,
+    rough: bool | Roughness = False,
     seed: int = 0,
     threads: int | None = None,
     overwrite: bool = False,
@@ -66,9 +68,11 @@ def simulate(
         snr: the variance of the signal over that of the white noise, across the whole box.
         ligand_atoms: add a ligand of this size to each subunit. `info_0.json` has their centres.
         junk_share: of the images, which are empty, ice or another protein in equal parts.
+        rough: add the faults of experimental particles; a `Roughness` says how much of each.
     """
     group, rng = point_group(symmetry), np.random.default_rng(seed)
-    microscope = Microscope(particles_per_half, snr, shift_sd_angstrom, ctf, junk_share)
+    roughness = Roughness() if rough is True else rough or None
+    microscope = Microscope(particles_per_half, snr, shift_sd_angstrom, ctf, junk_share, roughness)
     if not 0 <= ligand_atoms <= MOST_LIGAND_ATOMS:
         raise InputError(f"--ligand must be from 0 to {MOST_LIGAND_ATOMS:,}, not {ligand_atoms}")
     inputs = [] if source is None or isinstance(source, Map) else [source]
@@ -86,7 +90,7 @@ def simulate(
             molecule = generate_molecule(group, rng)
         grid = _choose_grid(molecule, box, pixel_size_angstrom)
         require_memory(
-            transform_bytes(grid.box) * (2 if junk_share else 1),
+            transform_bytes(grid.box) * (1 + bool(junk_share) + STATES / 2 * bool(rough)),
             f"simulation in a box of {grid.box}",
             "pass a smaller --box",
         )
@@ -106,12 +110,16 @@ def simulate(
         if ligand_atoms:
             density, centres = with_ligand(density, ligand_atoms, group, rng)
             facts["ligand_centres_angstrom"] = centres.tolist()
+        states: list[Map] = []
+        if roughness:
+            density, states = roughness.states(density, group, rng)
         density.write(drafts["truth.mrc"])
         automatic_mask(density).write(drafts["mask.mrc"])
         for half in (0, 1):
             stack = f"particles_{half}.mrcs"
             table = microscope.draw_table(density, stack, half, rng)
-            write_stack(drafts[stack], microscope.images(density, table, rng), len(table), grid)
+            images = microscope.images(density, table, rng, states)
+            write_stack(drafts[stack], images, len(table), grid)
             write_json(drafts[f"info_{half}.json"], facts)
             write_relion(drafts[f"particles_{half}.star"], table, root=None)
     return read_entry(output)

@@ -60,6 +60,10 @@ def simulate(
     junk: Annotated[
         float, Option(metavar="SHARE", help="Of the images: empty, ice or another protein.")
     ] = 0.0,
+    rough: Annotated[
+        bool,
+        Option("--rough", help="Add ice, neighbours, blur, motion, a micelle and favoured views."),
+    ] = False,
     seed: Seed = 0,
     threads: Threads = None,
     overwrite: Overwrite = False,
@@ -78,6 +82,7 @@ def simulate(
         ctf=ctf,
         ligand_atoms=ligand,
         junk_share=junk,
+        rough=rough,
         seed=seed,
         threads=threads,
         overwrite=overwrite,
