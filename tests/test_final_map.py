@@ -61,7 +61,7 @@ def test_relion_agrees_to_a_shell(halves, relion, cli, tmp_path):
         half.save(path)
     cli("postprocess", *paths, "-o", tmp_path / "out")
     ours = json.loads((tmp_path / "out/result.json").read_text())["resolution_angstrom"]
-    options = ("--i", paths[0], "--mask", "out/mask.mrc", "--angpix", 3, "--o", "relion")
+    options = ("--i", paths[0], "--mask", "out/mask.mrc", "--angpix", 3, "--o", "./relion")
     text = relion(tmp_path, "postprocess", *options)
     theirs = float(re.search(r"FINAL RESOLUTION:\s+([\d.]+)", text)[1])
     assert abs(GRID.side_angstrom / ours - GRID.side_angstrom / theirs) <= 1
