@@ -24,7 +24,7 @@ from cryorient.refinement.gold_standard import Step, converge, expect, iterate
 from cryorient.refinement.maximisation import fit_model
 from cryorient.refinement.state import RefinementState
 from cryorient.screening.data_set import align_halves
-from cryorient.screening.reference import Reference as ScreeningReference
+from cryorient.screening.reference import ScreeningModel
 
 SHARED_RADIUS = 6
 
@@ -71,7 +71,7 @@ def test_one_half_sets_detail_never_reaches_the_others_poses(entry, tmp_path):
 def test_in_a_screen_one_half_set_changes_nothing_in_the_other(entry, estimator, tmp_path):
     project, reference = (
         Project.from_entry(entry.folder, tmp_path, 200),
-        ScreeningReference.of(estimator.model_),
+        ScreeningModel.of(estimator.model_),
     )
     found, half = [], np.arange(200) % 2
     for _ in range(2):

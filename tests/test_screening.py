@@ -143,7 +143,7 @@ def test_other_results_are_not_replaced(entry, sets, screened, model, cli, tmp_p
 def test_a_resolution_is_never_one_that_alignment_could_give(entry, model, tmp_path, monkeypatch):
     """Faint particles start with too wide a band, and their half maps agree to its edge."""
     faint = simulated(entry, tmp_path / "faint", snr=0.04, particles_per_half=150)
-    monkeypatch.setattr(screening.Reference, "band_for", lambda *_: 19)
+    monkeypatch.setattr(screening.ScreeningModel, "band_for", lambda *_: 19)
     (row,) = cryorient.screen(model, faint, tmp_path / "out")
     density = tmp_path / "out" / row["folder"] / "map.mrc"
     truth = cryorient.fsc(density, entry.folder / "truth.mrc", mask=entry.folder / "mask.mrc")

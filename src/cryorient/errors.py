@@ -11,7 +11,7 @@ from contextvars import ContextVar
 _NAMED_ALIKE = """
     amplitude-contrast batch-size box classes contrast crop degree device devices encoder epochs
     first learning-rate mask method neighbours nodes passthrough precision preset reference root
-    scheduler seed snr symmetry threads top watch workers
+    scheduler seed site snr symmetry threads top watch workers
 """
 # Each flag that a message may name, and what stands for it in Python.
 ARGUMENTS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _NAMED_ALIKE.split()} | {

@@ -1,54 +1,110 @@
-"""The report of `screen`."""
+"""The report of `screen`.
+
+Each data set's pictures stay in its folder, so the page is small however many there are. They are
+painted as arrays, since a plotting library would add a tenth to the time of a small data set.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.image import imsave
+from scipy import ndimage
 
-from cryorient.report import plots
-from cryorient.report.page import DOTS_PER_INCH, render
-from cryorient.screening.data_set import Screened
+from cryorient.arrays import Array
+from cryorient.io.outputs import write_page
+from cryorient.maps.volume import Map
+from cryorient.report.page import render
+from cryorient.screening import records
+from cryorient.screening.campaign import BOUND_SIGMA, BindingSite
+from cryorient.screening.hits import FALSE_HIT_CHANCE, Hit
+from cryorient.screening.result import Screened
+from cryorient.screening.significance import voxels_of
 
 CONTOUR_SIGMA = 4.0
+CLOSE_VIEW_ANGSTROM, FEWEST_VOXELS_IN_VIEW = 44.0, 14
+PANEL_PIXELS, GAP_PIXELS = 220, 6
+GREEN, RED = (25, 200, 60), (255, 59, 48)
 
 
 def screening_report(
-    rows: Sequence[Mapping[str, Any]], model: Mapping[str, Any], picture: str
+    rows: Sequence[Mapping[str, Any]], sites: Sequence[BindingSite], model: Mapping[str, Any]
 ) -> str:
-    """Each data set's picture stays in its folder, so the page is small however many there are."""
-    return render("screening.html", rows=rows, model=model, picture=picture, contour=CONTOUR_SIGMA)
+    return render(
+        "screening.html",
+        rows=rows,
+        sites=sites,
+        model=model,
+        files=records,
+        contour=CONTOUR_SIGMA,
+        suggestive=BOUND_SIGMA,
+        chance=FALSE_HIT_CHANCE,
+    )
+
+
+def draw_fsc(result: Screened, path: Path) -> None:
+    halves = result.finest
+    curves = {"Unmasked": halves.unmasked_fsc.values, "Corrected": halves.fsc.values}
+    nyquist = 2 * halves.mask.pixel_size_angstrom
+    aligned = nyquist / result.mapped.aligned_resolution_angstrom
+    write_page(path, render("fsc.svg", curves=curves, nyquist=nyquist, aligned=aligned))
 
 
 def draw_overview(result: Screened, path: Path) -> None:
-    """The FSC, and the map with its difference in three slices through the strongest peak."""
-    figure = Figure(figsize=(plots.WIDTH_INCHES, 2.5))
-    curves, halves = figure.add_axes((0.05, 0.2, 0.28, 0.7)), result.halves
-    for name, curve, colour in (
-        ("Unmasked", halves.unmasked_fsc, plots.GREY),
-        ("Corrected", halves.fsc, plots.BLUE),
-    ):
-        curves.plot(curve.frequencies[1:], curve.values[1:], color=colour, label=name)
-    curves.axvspan(0, 1 / result.aligned_resolution_angstrom, color="#f2f2f2", zorder=0)
-    curves.axhline(0.143, color=plots.GREY, linewidth=0.6, linestyle=":")
-    plots.resolution_axis(curves, curve.frequencies[-1])
-    curves.set(ylim=(-0.1, 1.03), title="FSC")
-    curves.legend(fontsize=8, loc="lower left")
+    """The map in three slices through its first change or hit, or else its middle."""
+    findings, density = result.findings, result.sharpened
+    centres = [change.position_angstrom for change in findings.changes]
+    centres += [hit.peak.position_angstrom for hit in findings.hits]
+    view = _View(centres[0] if centres else np.zeros(3), density.grid.side_angstrom, whole=True)
+    z = Map(findings.unbent_z, result.reference.ground.grid.pixel_size_angstrom)
+    _save([view.painted(density, view.slices(z))], path)
 
-    where, inside = result.peak.voxel[::-1], halves.mask.density > 0.5
-    sigma = result.difference.density[tuple(where)] / result.peak.sigma if result.peak.sigma else 1
-    low, high = np.quantile(result.sharpened.density[inside][::7], (0.01, 0.999))
-    for axis, title in enumerate(("xy", "xz", "yz")):
-        panel = figure.add_axes((0.35 + 0.215 * axis, 0.04, 0.21, 0.84))
-        density, difference, mask = (
-            own.take(where[axis], axis)
-            for own in (result.sharpened.density, result.difference.density, inside)
-        )
-        panel.imshow(density, "gray", vmin=low, vmax=high, origin="lower")
-        for sign, colour in ((1, "#19c83c"), (-1, "#ff3b30")):
-            heights = sign * difference * mask / sigma
-            if heights.max() > CONTOUR_SIGMA:
-                panel.contour(heights, [CONTOUR_SIGMA], colors=colour, linewidths=1)
-        panel.set(xticks=[], yticks=[], title=title)
-    figure.savefig(path, format="png", dpi=DOTS_PER_INCH, pil_kwargs={"compress_level": 3})
+
+def draw_hit(result: Screened, hit: Hit, event_map: Map, path: Path) -> None:
+    """Three slices through a hit: in the reference above, and in its event map below."""
+    side = max(CLOSE_VIEW_ANGSTROM, FEWEST_VOXELS_IN_VIEW * event_map.pixel_size_angstrom)
+    view = _View(hit.peak.position_angstrom, side, whole=False)
+    z, ground = view.slices(result.z_map), result.filtered_like(hit, result.ground_state.mean)
+    _save([view.painted(own, z, ground) for own in (ground, event_map)], path)
+
+
+class _View:
+    """The xy, xz and yz planes through a point, centred on it or else on the `whole` box."""
+
+    def __init__(self, point_angstrom: Array, side_angstrom: float, whole: bool) -> None:
+        self.point, self.centre = point_angstrom, point_angstrom * (not whole)
+        self.steps = np.linspace(-side_angstrom / 2, side_angstrom / 2, PANEL_PIXELS)
+
+    def slices(self, density: Map) -> Array:
+        """(3, pixels, pixels), interpolated within the nearest planes of voxels."""
+        grid, planes = density.grid, []
+        through = np.rint(voxels_of(self.point, grid)).astype(int).clip(0, grid.box - 1)
+        places = voxels_of(self.centre + self.steps[:, None], grid).T
+        for axis in range(3):
+            rows, columns = (_interpolation(own, grid.box) for own in np.delete(places, axis, 0))
+            planes.append(rows @ density.density.take(through[axis], axis) @ columns.T)
+        return np.array(planes)
+
+    def painted(self, density: Map, z: Array, greys_of: Map | None = None) -> Array:
+        """(3, pixels, pixels, 3) bytes, with contours of z."""
+        low, high = np.quantile(self.slices(greys_of or density)[:, ::4, ::4], (0.02, 0.999))
+        grey = (255 * ((self.slices(density) - low) / max(high - low, 1e-30)).clip(0, 1)).round()
+        panels = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=3)
+        for sign, colour in ((1, GREEN), (-1, RED)):
+            high_z = sign * z > CONTOUR_SIGMA
+            panels[high_z & ~ndimage.minimum_filter(high_z, (1, 3, 3))] = colour
+        return panels
+
+
+def _interpolation(places: Array, count: int) -> Array:
+    """(places, count) Lanczos weights."""
+    apart = places[:, None] - np.arange(count)
+    return np.sinc(apart) * np.sinc(apart / 3) * (np.abs(apart) < 3)
+
+
+def _save(rows: Sequence[Array], path: Path) -> None:
+    gaps = ((0, 0), (0, 0), (GAP_PIXELS // 2,) * 2, (GAP_PIXELS // 2,) * 2, (0, 0))
+    panels = np.pad(np.array(rows)[:, :, ::-1], gaps, constant_values=255)
+    picture = np.vstack([np.hstack(row) for row in panels])
+    imsave(path, picture, format="png", pil_kwargs={"compress_level": 1})

@@ -1,18 +1,19 @@
-"""Screen one data set: poses, junk, half maps, a resolution that can be believed, a difference."""
+"""Map one data set: its pixel size, poses, junk, half maps, and a resolution to believe."""
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from cryorient.alignment.adaptation import adapt, with_fitting_sign
+from cryorient.alignment.magnification import fit_magnification
 from cryorient.alignment.noise import NoiseModel
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.alignment.search import align_globally
 from cryorient.arrays import Array
+from cryorient.compute.threads import evenly
 from cryorient.errors import InputError
-from cryorient.geometry.coverage import missing_views, view_coverage
+from cryorient.geometry import PointGroup, Poses
 from cryorient.geometry.rotations import UNDECIDED_SCORE
 from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT
 from cryorient.maps.postprocessing import HalfMaps
@@ -21,13 +22,17 @@ from cryorient.particles import Particles
 from cryorient.particles.sources import ParticleSource
 from cryorient.reconstruction.half_maps import half_maps
 from cryorient.reconstruction.weighted_poses import WeightedPoses
-from cryorient.refinement.gold_standard import particle_mask
-from cryorient.refinement.maximisation import FEWEST_PARTICLES
-from cryorient.screening.reference import BAND_FRACTION, NARROWEST_BAND, Reference
+from cryorient.refinement.gold_standard import converge, particle_mask
+from cryorient.refinement.maximisation import FEWEST_PARTICLES, NoAgreementError, fit_model
+from cryorient.refinement.state import RefinementState
+from cryorient.screening.reference import BAND_FRACTION, NARROWEST_BAND, ScreeningModel
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
+# Pixels are worth using if finer by this factor, for a map that reaches this part of Nyquist.
+FINER, NEAR_NYQUIST = 1.05, 0.9
+NOISE_SAMPLE = 256
 
 
 class NoMapError(Exception):
@@ -39,79 +44,65 @@ class NoMapError(Exception):
 
 
 @dataclass(frozen=True)
-class Peak:
-    """The largest difference inside the mask.
+class Mapped:
+    """A data set's poses and half maps.
 
     Attributes:
-        sigma: its height over the spread of the difference there; negative for missing density.
-        voxel: its indices (x, y, z).
+        images: on the model's grid, and read at the stated pixel size times `magnification`.
+        half, kept: (n,) each row's half set, and whether it is no junk.
+        refined: whether each half set went on to be aligned to its own map.
     """
 
-    sigma: float
-    voxel: Array
-
-
-@dataclass(frozen=True)
-class Screened:
-    """A data set that matches. Its maps are on the reference's grid and scale."""
-
-    kept: Particles
-    junk: Particles | None
+    images: ParticleSource
+    magnification: float
+    poses: Poses
+    half: Array
+    kept: Array
+    noise: NoiseModel
     halves: HalfMaps
-    sharpened: Map
-    difference: Map
-    peak: Peak
-    aligned_resolution_angstrom: float
-    coverage: float
-    missing_views: str | None
+    refined: bool = False
 
-    def to_dict(self) -> dict[str, Any]:
-        grid, fsc = self.sharpened.grid, self.halves.fsc
-        position = (self.peak.voxel - grid.box // 2) * grid.pixel_size_angstrom
-        return {
-            "particles_kept": len(self.kept),
-            "resolution_angstrom": fsc.resolution_angstrom(0.143),
-            "limited_by_nyquist": fsc.crossing(0.143) is None,
-            "aligned_resolution_angstrom": self.aligned_resolution_angstrom,
-            "directional_range_angstrom": self.halves.masked.directional_range_angstrom(),
-            "view_coverage": self.coverage,
-            "missing_views": self.missing_views,
-            "peak_sigma": self.peak.sigma,
-            "peak_position_angstrom": position.tolist(),
-            "peak_voxel": self.peak.voxel.tolist(),
-        }
+    @property
+    def aligned_resolution_angstrom(self) -> float:
+        return float(self.poses.aligned_resolution_angstrom or 0)
+
+    @property
+    def weighted_poses(self) -> WeightedPoses:
+        return _weighted(self.poses, self.kept)
 
 
-def screen_particles(reference: Reference, particles: Particles, seed: int) -> Screened:
+def map_particles(
+    reference: ScreeningModel, particles: Particles, seed: int, likely_factor: float = 1.0
+) -> Mapped:
     """Each half set sees only its own reference, and only short of the resolution that it reaches.
 
     Beyond that band the half maps can agree only through what the images hold.
+
+    Args:
+        likely_factor: the true pixel size over the stated one, where a map has shown it.
     """
     if len(particles) < FEWEST_PARTICLES:
         raise InputError(f"{particles.path}: screening needs at least {FEWEST_PARTICLES} particles")
-    model, half = reference.model, particles.halves(seed)
+    model, half, rows = reference.model, particles.halves(seed), particles.storage_order
     images = ParticleSource.of(particles, model.grid)
     images = with_fitting_sign(images, model.image_model(model.reference), model.origins)
     band = reference.band_for(len(particles), particles.recorded_resolution_angstrom / 2)
+    fitted = adapt(images, rows, model.image_model(reference.references[0], band), model.origins)
+    magnification = fit_magnification(images, rows, *fitted, likely_factor)
+    images = ParticleSource.of(magnification.applied_to(images.particles), model.grid).cached()
     for _ in range(ATTEMPTS):
         posterior, noise, radius = align_halves(reference, images, half, band)
-        particles.report_unusable(~posterior.usable, "left out")
+        images.particles.report_unusable(~posterior.usable, "left out")
         poses = posterior.to_poses(model.symmetry, model.grid.side_angstrom / radius)
         if not poses.matches:
             raise NoMapError(str(poses.status), poses.why_no_match.removeprefix("no match: "))
         kept = particle_mask(posterior)
         if np.bincount(half[kept], minlength=2).min() < FEWEST_PARTICLES // 4:
             break
-        # Weighted by confidence, since an image in a wrong pose only echoes the reference.
-        weighted = WeightedPoses.of(poses, poses.weights * kept)
-        maps = half_maps(images.weighted(noise.weigh), weighted, half, model.symmetry)
-        aligned = poses.aligned_resolution_angstrom
-        first, second = (replace(own, aligned_resolution_angstrom=aligned) for own in maps)
-        halves = HalfMaps(first, second, reference.halves.mask)
-        reached = halves.fsc.crossing(0.143) or halves.mask.grid.box / 2
-        if reached >= band + SHELLS_PAST_ALIGNMENT:
-            posed = images.particles.with_poses(poses).with_halves(half)
-            return _compared(reference, posed[kept], None if kept.all() else posed[~kept], halves)
+        maps = half_maps(images.weighted(noise.weigh), _weighted(poses, kept), half, model.symmetry)
+        halves = _with_mask(maps, poses, reference.halves.mask)
+        if (reached := _resolved_radius(halves)) >= band + SHELLS_PAST_ALIGNMENT:
+            return Mapped(images, magnification.factor, poses, half, kept, noise, halves)
         if (band := int(BAND_FRACTION * reached)) < NARROWEST_BAND:
             break
         log.info("The half maps agree only as far as they were aligned: aligning less far")
@@ -122,7 +113,7 @@ def screen_particles(reference: Reference, particles: Particles, seed: int) -> S
 
 
 def align_halves(
-    reference: Reference, images: ParticleSource, half: Array, band: int
+    reference: ScreeningModel, images: ParticleSource, half: Array, band: int
 ) -> tuple[PosePosterior, NoiseModel, float]:
     """The posterior of every row, the images' noise, and the radius that alignment reached."""
     trained, rows, radius = reference.model, images.particles.storage_order, 0.0
@@ -135,28 +126,49 @@ def align_halves(
     return posterior, replace(trained.noise, group_factors=model.noise.group_factors), radius
 
 
-def _compared(
-    reference: Reference, kept: Particles, junk: Particles | None, halves: HalfMaps
-) -> Screened:
-    scale = halves.scale_to(reference.halves)
-    difference = halves.difference_from(reference.halves, scale)
-    return Screened(
-        kept,
-        junk,
-        halves,
-        halves.sharpened(reference.halves.b_factor_angstrom2, scale),
-        difference,
-        _strongest_peak(difference, halves.mask),
-        float(kept.aligned_resolution_angstrom or 0),
-        view_coverage(kept.poses.rotations[:, :, 2], reference.model.symmetry),
-        missing_views(kept.poses.rotations[:, :, 2], reference.model.symmetry),
-    )
+def refined(mapped: Mapped, group: PointGroup) -> Mapped:
+    """Align each half set to its own map until that gains nothing. Junk gets another chance."""
+    log.info("The molecule has changed shape: refining its own map")
+    images, half, mask = mapped.images, mapped.half, mapped.halves.mask
+    shared_radius = images.grid.side_angstrom / mapped.aligned_resolution_angstrom
+    starts = WeightedPoses.of(mapped.poses, ~images.reader.unusable)
+    try:
+        model = fit_model(images, mapped.weighted_poses, half, group, noise=mapped.noise)
+        state = converge(images, RefinementState.at_start(model, starts, half, shared_radius))
+    except NoAgreementError:
+        return mapped
+    poses, own = state.poses(), state.model.halves
+    halves = _with_mask([own.first, own.second], poses, mask)
+    if _resolved_radius(halves) < shared_radius + SHELLS_PAST_ALIGNMENT:
+        return mapped
+    kept = particle_mask(state.posterior)
+    return replace(mapped, poses=poses, kept=kept, halves=halves, refined=True)
 
 
-def _strongest_peak(difference: Map, mask: Map) -> Peak:
-    inside = mask.density > 0.5
-    values = difference.density[inside]
-    spread = max(1.48 * float(np.median(np.abs(values))), 1e-30)
-    strongest = np.abs(values).argmax()
-    voxel = np.unravel_index(np.flatnonzero(inside)[strongest], inside.shape)
-    return Peak(float(values[strongest] / spread), np.array(voxel[::-1]))
+def finest_halves(mapped: Mapped, group: PointGroup) -> HalfMaps:
+    """On the images' own pixels, if they are finer than the model's and those limit the map."""
+    grid, particles = mapped.images.grid, mapped.images.particles
+    box = 2 * round(min(grid.side_angstrom / particles.recorded_resolution_angstrom, grid.box))
+    if box < FINER * grid.box or _resolved_radius(mapped.halves) < NEAR_NYQUIST * grid.box / 2:
+        return mapped.halves
+    images = ParticleSource.of(particles, grid.with_box(box))
+    rows = particles.storage_order[mapped.kept[particles.storage_order]]
+    images = images.weighted(NoiseModel.of_images(images, evenly(rows, NOISE_SAMPLE)).weigh)
+    maps = half_maps(images, mapped.weighted_poses, mapped.half, group)
+    mask = mapped.halves.mask.resampled(images.grid)
+    return _with_mask(maps, mapped.poses, replace(mask, density=mask.density.clip(0, 1)))
+
+
+def _weighted(poses: Poses, kept: Array) -> WeightedPoses:
+    """By confidence, since an image in a wrong pose only echoes the reference."""
+    return WeightedPoses.of(poses, poses.weights * kept)
+
+
+def _with_mask(maps: list[Map], poses: Poses, mask: Map) -> HalfMaps:
+    aligned = poses.aligned_resolution_angstrom
+    first, second = (replace(own, aligned_resolution_angstrom=aligned) for own in maps)
+    return HalfMaps(first, second, mask)
+
+
+def _resolved_radius(halves: HalfMaps) -> float:
+    return halves.fsc.crossing(0.143) or halves.mask.grid.box / 2

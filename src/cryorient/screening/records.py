@@ -13,11 +13,14 @@ from filelock import FileLock
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
+from cryorient.io.outputs import staged, write_json
 from cryorient.particles import Particles
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, RESULT_FILE = "screen.json", "result.json"
-LOCKS_FOLDER = ".locks"
+FOLDERS_FILE, LOCKS_FOLDER = "folders.json", ".locks"
+Z_MAP_FILE, OVERVIEW_FILE, FSC_FILE = "z_map.mrc", "overview.png", "fsc.svg"
+LONGEST_PART = 40  # of a folder's name, in characters
 # What a likelihood model of format version 1 holds. A fingerprint must outlast later additions.
 _MODEL_SETTINGS = ("symmetry", "pixel_size_angstrom", "contrast_mean", "contrast_sd", "origins")
 _MODEL_ARRAYS = (
@@ -45,10 +48,54 @@ BLANK_ROW: Row = {
     "format_version": FORMAT_VERSION,
     "stack_folder": None,
 }
+_LATER_FIELDS = (
+    *("verdict", "threshold_sigma", "pixel_size_angstrom", "magnification"),
+    *("refined", "fine_pixel_size_angstrom"),
+)
+_FIRST_COLUMNS = [name for name in BLANK_ROW if name != "peak_voxel"]
+BLANK_ROW |= dict.fromkeys(_LATER_FIELDS) | {"hits": [], "discounted_hits": [], "changes": []}
+
+
+def hit_files(number: int) -> dict[str, str]:
+    return {"event_map": f"hit_{number}.mrc", "picture": f"hit_{number}.png"}
+
+
+def claim_folder(path: Path, output: Path) -> str:
+    """A data set's folder: as much of the end of its path as tells it from the others.
+
+    `folders.json` keeps the names that have been given. Call it under the lock of the settings.
+    """
+    source, registry = str(path.resolve()), output / FOLDERS_FILE
+    try:
+        given = {
+            str(key): _as_name(name) for key, name in json.loads(registry.read_bytes()).items()
+        }
+    except (FileNotFoundError, AttributeError, TypeError, ValueError):
+        given = {}
+    if given.get(source):
+        return given[source]
+    hashed = folder_name(path)
+    if (output / hashed).exists() or hashed in read_summary(output / "summary.json"):
+        return hashed
+    *parents, stem = (
+        _as_name(part[-LONGEST_PART:]) for part in (*path.absolute().parent.parts, path.stem)
+    )
+    ending = [stem] * (stem != "particles")
+    names = ["-".join(filter(None, [*parents[-count:], *ending])) for count in (1, 2, 3, 4)]
+    taken = {name.casefold() for name in given.values()}
+    free = (own for own in names if own.casefold() not in taken and not (output / own).exists())
+    given[source] = next(free, hashed)
+    with staged([registry], overwrite=True) as (draft,):
+        write_json(draft, given)
+    return given[source]
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^\w-]+", "_", text).strip("_-")
 
 
 def folder_name(path: Path) -> str:
-    """Readable, and different for every path, whatever other data sets there are."""
+    """Different for every path, whatever other data sets there are. 0.2.0 named all so."""
     path = path.absolute()
     words = re.sub(r"[^A-Za-z0-9_.-]+", "_", f"{path.parent.name[-40:]}-{path.stem[:60]}")
     return f"{words.lstrip('.-')}-{digest(str(path.resolve()))[:8]}"
@@ -58,8 +105,12 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def array_digest(array: Array) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
 def model_fingerprint(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
-    hashes = {name: hashlib.sha256(arrays[name].tobytes()).hexdigest() for name in _MODEL_ARRAYS}
+    hashes = {name: array_digest(arrays[name]) for name in _MODEL_ARRAYS}
     return digest([{name: settings[name] for name in _MODEL_SETTINGS}, hashes])
 
 
@@ -111,12 +162,17 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 
 def _flattened(row: Row) -> Row:
-    cells = {name: row[name] for name in BLANK_ROW if name != "peak_voxel"}
+    cells = {name: row[name] for name in _FIRST_COLUMNS}
     position = cells.pop("peak_position_angstrom") or [None] * 3
     cells |= {f"peak_{axis}_angstrom": value for axis, value in zip("xyz", position, strict=True)}
     cells["stack_folder"] = cells.pop("stack_folder")  # last, for programs that count columns
     best, worst = cells.pop("directional_range_angstrom") or (None, None)
     cells |= {"best_direction_angstrom": best, "worst_direction_angstrom": worst}
+    cells |= {name: row[name] for name in _LATER_FIELDS} | {"hits": len(row["hits"])}
+    hit = row["hits"][0] if row["hits"] else {}
+    cells |= {f"hit_{name}": hit.get(name) for name in ("site", "sigma", "occupancy")}
+    position = hit.get("position_angstrom", [None] * 3)
+    cells |= {f"hit_{axis}_angstrom": value for axis, value in zip("xyz", position, strict=True)}
     # A spreadsheet would run text that starts like a formula.
     return {
         name: "'" + value if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value

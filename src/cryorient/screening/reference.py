@@ -1,13 +1,15 @@
-"""A model made ready for screening: one reference for each half set."""
+"""A model made ready for screening: a reference for each half set, and where to look."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cryorient.alignment.plan import SignalProfile
+from cryorient.arrays import Array
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.volume import Map
 from cryorient.refinement.model import LikelihoodModel
+from cryorient.screening.difference import GroundState
 
 # Images are aligned out to this fraction of the resolution that they are expected to reach.
 BAND_FRACTION = 0.72
@@ -15,25 +17,28 @@ NARROWEST_BAND = 6  # shells
 
 
 @dataclass(frozen=True)
-class Reference:
+class ScreeningModel:
     """What every data set is aligned to and compared with.
 
     Attributes:
         references: the model's half maps, each denoised with none of the other's density.
+        halves: those half maps as they are, with the mask that data sets are compared in.
+        site: the voxels of the ground state's grid where ligands are looked for, if not all.
     """
 
     model: LikelihoodModel
     references: tuple[Map, Map]
     profile: SignalProfile
+    halves: HalfMaps
+    ground: GroundState
+    site: Array | None = None
 
     @classmethod
-    def of(cls, model: LikelihoodModel) -> "Reference":
+    def of(cls, model: LikelihoodModel, mask: Map | None = None) -> "ScreeningModel":
         references = model.half_reference(0), model.half_reference(1)
-        return cls(model, references, model.image_model(model.reference).profiles[0])
-
-    @property
-    def halves(self) -> HalfMaps:
-        return self.model.halves
+        profile = model.image_model(model.reference).profiles[0]
+        halves = model.halves if mask is None else replace(model.halves, mask=mask)
+        return cls(model, references, profile, halves, GroundState.of(halves, model.symmetry))
 
     def band_for(self, particles: int, pixel_size_angstrom: float) -> int:
         """A radius, in Fourier pixels, well short of where their half maps will agree."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -20,23 +21,41 @@ from cryorient.io.outputs import (
     write_json,
     write_page,
 )
+from cryorient.maps.volume import read_mask
 from cryorient.particles import Particles, read_particles
 from cryorient.poses.likelihood import LikelihoodEstimator
-from cryorient.report.screening import draw_overview, screening_report
+from cryorient.report.screening import draw_fsc, draw_hit, draw_overview, screening_report
 from cryorient.screening import records
 from cryorient.screening.arrivals import arrivals, stamp_of
-from cryorient.screening.data_set import NoMapError, screen_particles
-from cryorient.screening.records import RESULT_FILE, SETTINGS_FILE, Row
-from cryorient.screening.reference import Reference
+from cryorient.screening.campaign import judge_together
+from cryorient.screening.data_set import NoMapError
+from cryorient.screening.hits import MOST_HITS
+from cryorient.screening.records import (
+    FSC_FILE,
+    OVERVIEW_FILE,
+    RESULT_FILE,
+    SETTINGS_FILE,
+    Z_MAP_FILE,
+    Row,
+)
+from cryorient.screening.reference import ScreeningModel
+from cryorient.screening.result import Screened, screen_particles
+from cryorient.screening.sites import Site, site_voxels
 
 log = logging.getLogger(__name__)
 
 REFERENCE_FILES = ("reference.mrc", "mask.mrc", SETTINGS_FILE)
 SUMMARY_FILES = ("summary.csv", "report.html", "summary.json")
-OVERVIEW_FILE, JUNK_FILE = "overview.png", "junk.star"
+JUNK_FILE = "junk.star"
 DATA_SET_FILES = (
     *("map.mrc", "difference.mrc", "half1.mrc", "half2.mrc"),
-    *("particles.star", OVERVIEW_FILE, RESULT_FILE),
+    *(Z_MAP_FILE, "particles.star", OVERVIEW_FILE, FSC_FILE, RESULT_FILE),
+)
+FINE_FILES = ("fine_map.mrc", "fine_half1.mrc", "fine_half2.mrc")
+OPTIONAL_FILES = (
+    JUNK_FILE,
+    *FINE_FILES,
+    *(name for number in range(MOST_HITS) for name in records.hit_files(number + 1).values()),
 )
 
 
@@ -45,6 +64,8 @@ def screen(
     data_sets: Sequence[PathArg] | PathArg,
     output: PathArg,
     *,
+    site: Site | None = None,
+    mask: PathArg | None = None,
     watch: PathArg | None = None,
     settle_seconds: float = 10.0,
     idle_seconds: float | None = None,
@@ -55,12 +76,15 @@ def screen(
     overwrite: bool = False,
     **reading: Any,
 ) -> list[Row]:
-    """Map each data set of the model's molecule, and compare it with the model's.
+    """Map each data set of the model's molecule, and call its ligands and changes of shape.
 
     Returns these data sets' rows of `summary.json`, which keeps those of other runs too. A data
     set that fails has its cause there, and does not stop the rest. A rerun keeps what is finished.
 
     Args:
+        site: the only pocket to look for ligands in: a mask, an atomic model, or (x, y, z) in Å
+            from the middle of the box, with a radius as a fourth number if not 10 Å.
+        mask: in place of the model's, for the FSC and the comparison.
         watch: a folder whose data sets are taken as they arrive, until Ctrl-C.
         settle_seconds: for how long a watched data set's files must not have changed.
         idle_seconds: stop watching after so long with no change.
@@ -77,7 +101,7 @@ def screen(
     if not settle_seconds > 0 or not (idle_seconds is None or idle_seconds >= 0):
         raise InputError("--settle must be positive, and --idle zero or more")
     with running_on(threads, device, scheduler):
-        job = _Screen(model, Path(output), seed, overwrite, reading)
+        job = _Screen(model, Path(output), site, mask, seed, overwrite, reading)
         job.start(paths)
         job.run(paths)
         if watch is not None:
@@ -95,14 +119,18 @@ class _Screen:
         self,
         model: LikelihoodEstimator | PathArg,
         output: Path,
+        site: Site | None,
+        mask: PathArg | None,
         seed: int,
         overwrite: bool,
         reading: dict[str, Any],
     ) -> None:
         if isinstance(model, LikelihoodEstimator):
-            self.estimator, self.model_files = model, []
+            self.estimator, self.input_files = model, []
         else:
-            self.estimator, self.model_files = LikelihoodEstimator.load(model), [Path(model)]
+            self.estimator, self.input_files = LikelihoodEstimator.load(model), [Path(model)]
+        self.input_files += [Path(own) for own in (site, mask) if isinstance(own, str | PathLike)]
+        self.site, self.mask = site, mask
         self.output, self.seed, self.overwrite = output, seed, overwrite
         self.read: Callable[[Path], Particles] = partial(read_particles, **reading)
         self.stated = {
@@ -111,16 +139,34 @@ class _Screen:
         self.rows: list[Row] = []
 
     @cached_property
-    def reference(self) -> Reference:
-        return Reference.of(self.estimator.model_)
+    def reference(self) -> ScreeningModel:
+        model = self.estimator.model_
+        mask = None if self.mask is None else read_mask(self.mask, model.grid)
+        if mask and not mask.density.max() > 0.5:
+            raise InputError(f"{self.mask}: is a mask that is nowhere above 0.5")
+        reference = ScreeningModel.of(model, mask)
+        if self.site is None:
+            return reference
+        return replace(reference, site=site_voxels(self.site, reference.ground, model.grid))
 
     @cached_property
     def fingerprint(self) -> str:
-        return records.model_fingerprint(*self.estimator.to_stored())
+        """Of the model, and of any mask and site."""
+        of_model = records.model_fingerprint(*self.estimator.to_stored())
+        if self.mask is None and self.site is None:
+            return of_model
+        where = (self.reference.halves.mask.density, self.reference.site)
+        return records.digest(
+            [of_model, *(own is None or records.array_digest(own) for own in where)]
+        )
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return self.estimator.to_dict()
 
     def start(self, paths: list[Path]) -> None:
         """Write the reference, unless this folder holds a screen with the same model."""
-        inputs = [*self.model_files, *paths]
+        inputs = [*self.input_files, *paths]
         self._check_output(inputs)  # before the lock leaves a file there
         with records.lock(self.output, SETTINGS_FILE):
             goes_on = self._check_output(inputs)
@@ -134,7 +180,8 @@ class _Screen:
     def run(self, paths: Iterable[Path], watched: bool = False) -> None:
         """A `watched` data set is screened afresh if its files have changed, and keeps one row."""
         for path in paths:
-            folder = records.folder_name(path)
+            with records.lock(self.output, SETTINGS_FILE):
+                folder = records.claim_folder(path, self.output)
             again = [n for n, row in enumerate(self.rows) if watched and row["folder"] == folder]
             row = records.BLANK_ROW | {"input": str(path), "folder": folder}
             try:
@@ -145,7 +192,11 @@ class _Screen:
             except Exception as error:  # whatever it is, the other data sets must go on
                 cause = str(error) if isinstance(error, InputError | OSError) else repr(error)
                 row["cause"] = cause.removeprefix(f"{path}: ")
-            log.info("%s: %s", path, ": ".join(filter(None, [row["status"], row["cause"]])))
+            log.info(
+                "%s: %s",
+                path,
+                ": ".join(filter(None, [row["status"], row["cause"], row["verdict"]])),
+            )
             for number in again:
                 self.rows[number] = row
             self.rows += [] if again else [row]
@@ -161,7 +212,8 @@ class _Screen:
         goes_on = earlier is not None and earlier["fingerprint"] == self.fingerprint
         if earlier and not (goes_on or self.overwrite):
             raise InputError(
-                f"{self.output}: holds a screen with another model; pass --overwrite to replace it"
+                f"{self.output}: holds a screen with another model, mask or site; "
+                "pass --overwrite to replace it"
             )
         check_targets(files, True, inputs)
         check_targets(files_in(self.output, SUMMARY_FILES), self.overwrite or goes_on)
@@ -198,35 +250,28 @@ class _Screen:
         return self._screen(particles, folder, origin)
 
     def _screen(self, particles: Particles, folder: Path, origin: dict[str, str]) -> Row:
-        junk, targets = folder / JUNK_FILE, files_in(folder, DATA_SET_FILES)
-        check_targets([junk, *targets], True, particles.files)
-        remove_drafts([junk, *targets])
+        targets = files_in(folder, OPTIONAL_FILES + DATA_SET_FILES)
+        check_targets(targets, True, [*particles.files, *self.input_files])
+        remove_drafts(targets)
         row: Row = {"format_version": records.FORMAT_VERSION, "particles": len(particles)}
         row["stack_folder"] = records.stack_folder(particles)
         try:
             result = screen_particles(self.reference, particles, self.seed)
         except NoMapError as cause:
             row |= {"status": cause.status, "cause": str(cause)}
-            for stale in (*targets[::-1], junk):
+            for stale in targets[::-1]:
                 stale.unlink(missing_ok=True)
             with staged_in(folder, [RESULT_FILE], overwrite=True) as drafts:
                 write_json(drafts[RESULT_FILE], row | origin)
             return row
         row |= {"status": "ok"} | result.to_dict()
-        with staged_in(folder, DATA_SET_FILES, overwrite=True) as drafts:
-            result.sharpened.write(drafts["map.mrc"])
-            result.difference.write(drafts["difference.mrc"])
-            result.halves.first.write(drafts["half1.mrc"])
-            result.halves.second.write(drafts["half2.mrc"])
-            result.kept.write(drafts["particles.star"])
-            if result.junk:
-                result.junk.save(junk, overwrite=True)
-            else:
-                junk.unlink(missing_ok=True)
-            draw_overview(result, drafts[OVERVIEW_FILE])
-            fsc = result.halves.fsc
-            curve = {"frequency_per_angstrom": fsc.frequencies.tolist(), "fsc": fsc.values.tolist()}
-            write_json(drafts[RESULT_FILE], row | curve | origin)
+        needed = [hit[kind] for hit in row["hits"] for kind in ("event_map", "picture")]
+        needed += [JUNK_FILE] * (row["particles_kept"] < len(particles))
+        needed += FINE_FILES * result.is_fine
+        with staged_in(folder, [*needed, *DATA_SET_FILES], overwrite=True) as drafts:
+            _write_result(result, row | origin, drafts)
+            for name in set(OPTIONAL_FILES).difference(needed):
+                (folder / name).unlink(missing_ok=True)
         return row
 
     def _add_to_summary(self, new: list[Row]) -> None:
@@ -239,7 +284,36 @@ class _Screen:
                 raise InputError(f"{self.output}: a screen with another model has taken it over")
             earlier = records.read_summary(self.output / "summary.json")
             rows = list((earlier | {row["folder"]: row for row in new}).values())
+            rows, sites = judge_together(rows, self.output, self.estimator.model_.symmetry)
             records.write_csv(drafts["summary.csv"], rows)
-            report = screening_report(rows, self.estimator.to_dict(), OVERVIEW_FILE)
+            report = screening_report(rows, sites, self.description)
             write_page(drafts["report.html"], report)
             write_json(drafts["summary.json"], rows)
+        # Each new data set may change how the hits of the others are judged.
+        by_folder = {row["folder"]: row for row in rows}
+        self.rows = [
+            by_folder.get(row["folder"], row) | {"input": row["input"]} for row in self.rows
+        ]
+
+
+def _write_result(result: Screened, row: Row, drafts: dict[str, Path]) -> None:
+    result.sharpened.write(drafts["map.mrc"])
+    result.difference.write(drafts["difference.mrc"])
+    result.z_map.write(drafts[Z_MAP_FILE])
+    result.mapped.halves.first.write(drafts["half1.mrc"])
+    result.mapped.halves.second.write(drafts["half2.mrc"])
+    if result.is_fine:
+        maps = result.fine_map(), result.finest.first, result.finest.second
+        for name, density in zip(FINE_FILES, maps, strict=True):
+            density.write(drafts[name])
+    for name, particles in zip(("particles.star", JUNK_FILE), result.kept_and_junk(), strict=False):
+        particles.write(drafts[name])
+    for hit, files in zip(result.findings.hits, row["hits"], strict=True):
+        event_map = result.event_map(hit)
+        event_map.write(drafts[files["event_map"]])
+        draw_hit(result, hit, event_map, drafts[files["picture"]])
+    draw_overview(result, drafts[OVERVIEW_FILE])
+    draw_fsc(result, drafts[FSC_FILE])
+    fsc = result.finest.fsc
+    curve = {"frequency_per_angstrom": fsc.frequencies.tolist(), "fsc": fsc.values.tolist()}
+    write_json(drafts[RESULT_FILE], row | curve)

@@ -16,9 +16,11 @@ app = Typer()
 COLUMNS = {
     "Data set": ("input", "{}"),
     "Status": ("status", "{}"),
+    "Verdict": ("verdict", "{}"),
+    "First hit": ("first_hit", "{0[sigma]:.1f} σ, {0[occupancy]:.0%} bound"),
     "Kept": ("particles_kept", "{:,}"),
     "Resolution": ("resolution_angstrom", "{:.2f} Å"),
-    "Strongest peak": ("peak_sigma", "{:+.1f} σ"),
+    "Pixel": ("pixel_size_angstrom", "{:.3f} Å"),
 }
 
 
@@ -30,6 +32,14 @@ def screen(
     data_sets: Annotated[
         list[Path] | None, Argument(metavar="[PARTICLES]...", help="One file for each data set.")
     ] = None,
+    site: Annotated[
+        str | None,
+        Option(
+            metavar="X,Y,Z|FILE",
+            help="The only pocket to search: a point, in Å from the middle, a mask or a model.",
+        ),
+    ] = None,
+    mask: options.Mask = None,
     watch: Annotated[
         Path | None, Option(metavar="FOLDER", help="Take its data sets as they arrive.")
     ] = None,
@@ -47,11 +57,13 @@ def screen(
     json: Json = False,
     **reading: Any,
 ) -> None:
-    """Map many data sets of one molecule, and show how each differs from the model."""
+    """Map many data sets of one molecule, and call each one's ligands and changes of shape."""
     rows = cryorient.screen(
         model,
         data_sets or [],
         output,
+        site=site,
+        mask=mask,
         watch=watch,
         settle_seconds=settle,
         idle_seconds=idle,
@@ -68,4 +80,6 @@ def screen(
 
 
 def _summary_lines(rows: Sequence[Result]) -> Lines:
-    return printing.table(rows, COLUMNS)
+    return printing.table(
+        [{**row, "first_hit": next(iter(row["hits"]), None)} for row in rows], COLUMNS
+    )

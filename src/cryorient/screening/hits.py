@@ -1,0 +1,289 @@
+"""Tell ligands from changes of shape.
+
+A ligand is a compact gain of density with no loss beside it. A movement gives both. The reference
+is then bent onto the data set's map, and ligands are looked for in what remains.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cryorient.arrays import Array
+from cryorient.maps.postprocessing import HalfMaps
+from cryorient.maps.volume import Map
+from cryorient.screening.deformation import (
+    DOMAINS,
+    HINGES,
+    Bending,
+    Deformation,
+    largest_movement,
+)
+from cryorient.screening.difference import Difference, GroundState, transfer_between
+from cryorient.screening.occupancy import Noisy, estimate_occupancy
+from cryorient.screening.peaks import Peak, find_peaks
+from cryorient.screening.significance import (
+    LIGAND_SD_ANGSTROM,
+    positions_of,
+    voxel_positions,
+    voxels_of,
+)
+
+# The chances that noise alone gives a data set a hit, and a change of shape.
+FALSE_HIT_CHANCE, FALSE_CHANGE_CHANCE = 0.01, 0.002
+MOST_HITS = 10
+# Peaks are neighbours within so many times the length over which noise varies; about 18 Å.
+NEIGHBOURHOOD = 4.5
+# The filter puts rings around a peak, of up to these fractions of its height: opposite, then alike.
+FIRST_RING, SECOND_RING = 0.25, 0.1
+# Noise gives no deeper loss in a neighbourhood. One that is deeper raises the bar in proportion.
+USUAL_LOSS_SIGMA = 3.8
+# Density can be lost only where the level is above the first. A ligand has room below the second.
+OCCUPIED_LEVEL, VACANT_LEVEL = 0.3, 0.7
+# A movement is tried from this spread in the protein. It is believed if it explains this fraction
+# of the excess variance, and goes so far, in Å and in voxels.
+SUSPECT_SPREAD, LEAST_EXPLAINED = 1.4, 0.4
+SMALLEST_MOVEMENT_ANGSTROM, SMALLEST_MOVEMENT_VOXELS = 1.0, 0.3
+SPARED_WIDTHS = (0.7, 1.0, 1.5)  # of the Gaussians that stand for a ligand, in that of the usual
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A ligand. Positions are (x, y, z) from the middle of the box.
+
+    Attributes:
+        position_angstrom: in the reference. That of `peak` is in the data set's own map.
+    """
+
+    peak: Peak
+    position_angstrom: Array
+    occupancy: float
+    occupancy_sd: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "position_angstrom": self.position_angstrom.tolist(),
+            "sigma": self.peak.sigma,
+            "occupancy": self.occupancy,
+            "occupancy_sd": self.occupancy_sd,
+            "sigma_alone": self.peak.sigma,
+            "map_position_angstrom": self.peak.position_angstrom.tolist(),
+        }
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change of shape: a part that has moved, or density that is "lost" or "rearranged".
+
+    Attributes:
+        sigma: of the strongest difference that it makes.
+        movement_angstrom, fraction: how far a part has "moved", and in which of the particles.
+    """
+
+    kind: str
+    position_angstrom: Array
+    sigma: float
+    movement_angstrom: float | None = None
+    fraction: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"position_angstrom": self.position_angstrom.tolist()}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """How a data set differs from the reference.
+
+    Attributes:
+        threshold_sigma: that a hit must pass.
+        deformation: that the reference was bent by, if a part has moved.
+        unbent_z: the difference in σ before that.
+    """
+
+    hits: list[Hit]
+    changes: list[Change]
+    threshold_sigma: float
+    difference: Difference
+    deformation: Deformation | None
+    unbent_z: Array
+
+
+def verdict_of(has_ligand: bool, has_change: bool) -> str:
+    found = ["ligand"] * has_ligand + ["conformational-change"] * has_change
+    return "-and-".join(found) or "no-change"
+
+
+class Comparison:
+    """Of a data set's half maps with the ground state.
+
+    Args:
+        site: the voxels of the ground state's grid where ligands are looked for; by default all.
+    """
+
+    def __init__(self, ground: GroundState, halves: HalfMaps, site: Array | None = None) -> None:
+        self.ground, self.own = ground, ground.alike(halves)
+        self.site = ground.region if site is None else site & ground.region
+        self.plain = Difference.of(ground, self.own, ground.halves)
+
+    @property
+    def has_moved(self) -> bool:
+        return self._movement is not None
+
+    def findings(self) -> Findings:
+        difference, deformation, changes = self.plain, self._movement, []
+        if deformation:
+            spared = self._ligand_shapes(self._after(deformation))
+            if spared:
+                deformation = self._bending.fit(deformation, DOMAINS, spared)
+            deformation = self._bending.fit(deformation, HINGES, spared)
+            difference = self._after(deformation)
+            changes.append(self._described(deformation))
+        site = self.site if deformation is None else self._moved_site(deformation)
+        threshold = self._threshold(difference, self.site, FALSE_HIT_CHANCE)
+        ligands, others = self._sorted_peaks(difference, site, threshold, deformation is not None)
+        hits = [self._hit(peak, difference, deformation) for peak in ligands[:MOST_HITS]]
+        return Findings(hits, changes or others, threshold, difference, deformation, self.plain.z)
+
+    @cached_property
+    def _plain_peaks(self) -> tuple[list[Peak], list[Change]]:
+        threshold = self._threshold(self.plain, self.ground.region, FALSE_HIT_CHANCE)
+        return self._sorted_peaks(self.plain, self.ground.region, threshold, False)
+
+    @cached_property
+    def _movement(self) -> Deformation | None:
+        """A stiff deformation, if one explains the difference."""
+        ground, plain = self.ground, self.plain
+        if not (self._plain_peaks[1] or plain.spreads[1] > SUSPECT_SPREAD):
+            return None
+        deformation = self._bending.fit(Deformation.none(ground.grid), DOMAINS)
+        bent = self._after(deformation, wary=False)
+        # A ligand and the rings around it are no evidence either way.
+        judged, reach = plain.level > OCCUPIED_LEVEL, self._reach(plain)
+        judged &= ground.inside
+        places = positions_of(np.argwhere(judged), ground.grid)
+        clear = np.ones(len(places), bool)
+        for peak in self._vacant_peaks(bent)[:MOST_HITS]:
+            clear &= peak.distance_angstrom(places) > reach
+        if not clear.any():
+            return None
+        before, after = (
+            np.mean(own.plain_z[judged][clear] ** 2) - 1 for own in (self._unbent, bent)
+        )
+        least = SMALLEST_MOVEMENT_VOXELS * ground.grid.pixel_size_angstrom
+        distance = self._described(deformation).movement_angstrom or 0
+        is_large = distance * deformation.fraction**0.5 > max(SMALLEST_MOVEMENT_ANGSTROM, least)
+        is_clear = before > SUSPECT_SPREAD - 1 and after < (1 - LEAST_EXPLAINED) * before
+        return deformation if is_large and is_clear else None
+
+    @cached_property
+    def _unbent(self) -> Difference:
+        return Difference.of(self.ground, self.own, self.ground.halves, wary=False)
+
+    @cached_property
+    def _bending(self) -> Bending:
+        ground, unbent = self.ground, self._unbent
+        transfer = transfer_between(self.own, ground.halves, by_amplitude=True)
+        reference = ground.halves.mean.filtered(transfer)
+        return Bending(reference, self.own.mean, unbent.gain, unbent.field, ground.region)
+
+    def _after(self, deformation: Deformation, wary: bool = True) -> Difference:
+        bent = deformation.bent(self.ground.halves, self.ground.region)
+        return Difference.of(self.ground, self.own, bent, wary)
+
+    def _described(self, deformation: Deformation) -> Change:
+        protein = self.ground.inside & (self.plain.level > 0.5)
+        position, distance = largest_movement(deformation, protein, self.ground.grid)
+        sigma = float(self._unbent.plain_z.min())
+        return Change("moved", position, sigma, distance, deformation.fraction)
+
+    def _moved_site(self, deformation: Deformation) -> Array:
+        """The voxels that show the site, in the particles that have moved or in the rest."""
+        grid = self.ground.grid
+        sources = np.indices(self.site.shape) + deformation.displacement_angstrom / (
+            grid.pixel_size_angstrom
+        )
+        moved = self.site[tuple(np.rint(sources).astype(int).clip(0, grid.box - 1))]
+        return (moved | self.site) & self.ground.region
+
+    def _threshold(self, difference: Difference, where: Array, chance: float) -> float:
+        return difference.field.threshold(where, chance, self.ground.region)
+
+    def _reach(self, difference: Difference) -> float:
+        return NEIGHBOURHOOD / difference.field.roughness_per_angstrom
+
+    def _peaks(self, z: Array, allowed: Array, least: float) -> list[Peak]:
+        return find_peaks(z, allowed, least, self.ground.grid, self.ground.group)
+
+    def _vacant_peaks(self, difference: Difference) -> list[Peak]:
+        vacant = self.ground.region & (difference.level < VACANT_LEVEL)
+        return self._peaks(difference.z, vacant, USUAL_LOSS_SIGMA + 0.5)
+
+    def _ligand_shapes(self, difference: Difference) -> list[Array]:
+        grid = self.ground.grid
+        places = voxel_positions(grid)
+        sd = max(LIGAND_SD_ANGSTROM, grid.pixel_size_angstrom)
+        distances = [peak.distance_angstrom(places) for peak in self._vacant_peaks(difference)[:4]]
+        return [
+            np.exp(-((distance / (width * sd)) ** 2) / 2).astype(np.float32)
+            for distance in distances
+            for width in SPARED_WIDTHS
+        ]
+
+    def _sorted_peaks(
+        self, difference: Difference, site: Array, threshold: float, needs_room: bool
+    ) -> tuple[list[Peak], list[Change]]:
+        """Ligands, and local changes of shape.
+
+        Args:
+            needs_room: a hinge presses density together, so a gain inside the protein is no ligand.
+        """
+        region, z, level = self.ground.region, difference.z, difference.level
+        clear, reach = (
+            self._threshold(difference, region, FALSE_CHANGE_CHANCE),
+            self._reach(difference),
+        )
+        gains = self._peaks(z, region, min(threshold, clear))
+        losses = self._peaks(-z, region & (level > OCCUPIED_LEVEL), USUAL_LOSS_SIGMA)
+
+        def highest_near(peak: Peak, others: list[Peak]) -> float:
+            near = (own for own in others if peak.distance_angstrom(own.position_angstrom) < reach)
+            return max((own.sigma for own in near), default=0)
+
+        ligands: list[Peak] = []
+        changes = []
+        for peak in self._peaks(z, site, threshold) if site is not region else gains:
+            stronger = [own for own in gains if own.sigma > 1.01 * peak.sigma]
+            if peak.sigma - SECOND_RING * highest_near(peak, stronger) < threshold:
+                continue
+            loss = highest_near(peak, losses) - FIRST_RING * peak.sigma
+            is_paired = loss > 0 and peak.sigma * USUAL_LOSS_SIGMA < threshold * highest_near(
+                peak, losses
+            )
+            if not is_paired:
+                if not needs_room or peak.value_in(level, self.ground.grid) < VACANT_LEVEL:
+                    ligands.append(peak)
+            elif peak.sigma > clear:
+                changes.append(Change("rearranged", peak.position_angstrom, peak.sigma))
+        for peak in losses:
+            told = any(peak.distance_angstrom(own.position_angstrom) < reach for own in changes)
+            if not told and peak.sigma - FIRST_RING * highest_near(peak, gains) > clear:
+                changes.append(Change("lost", peak.position_angstrom, -peak.sigma))
+        return ligands, sorted(changes, key=lambda own: -abs(own.sigma))[:MOST_HITS]
+
+    def _hit(self, peak: Peak, difference: Difference, deformation: Deformation | None) -> Hit:
+        ground = self.ground
+        voxel = np.rint(voxels_of(peak.position_angstrom, ground.grid)).astype(int)
+        mean = ground.halves.mean
+        noise = Map(ground.halves.first.density - mean.density, mean.pixel_size_angstrom)
+        occupancy = estimate_occupancy(
+            Noisy(difference.residual.density, difference.noise.density),
+            Noisy(*(own.filtered(difference.transfer).density for own in (mean, noise))),
+            ground.inside & (self.plain.level > 0.5),
+            voxel,
+        )
+        position = peak.position_angstrom
+        if deformation:
+            shift = deformation.displacement_angstrom[::-1, *voxel]
+            position = position + deformation.fraction * shift
+        return Hit(peak, position, *occupancy)
