@@ -182,8 +182,9 @@ class Difference:
 def _on_solvent(halves: HalfMaps, mask: Map, solvent: Array) -> HalfMaps:
     first, second = (half.resampled(mask.grid).density for half in (halves.first, halves.second))
     level = np.median((first + second)[solvent]) / 2 if solvent.any() else 0
-    first, second = (replace(mask, density=own - level) for own in (first, second))
-    return HalfMaps(first, second, mask)
+    return HalfMaps(
+        replace(mask, density=first - level), replace(mask, density=second - level), mask
+    )
 
 
 def _nuisances(density: Array) -> Iterator[Array]:
