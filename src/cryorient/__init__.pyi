@@ -18,6 +18,7 @@ from .poses.methods import load_estimator as load_estimator
 from .report.distributions import plot_distributions as plot_distributions
 from .simulation.roughness import Roughness as Roughness
 from .workflows.classes import classify as classify
+from .workflows.classes3d import classify3d as classify3d
 from .workflows.datasets import add_entry as add_entry
 from .workflows.datasets import download as download
 from .workflows.datasets import entries as entries

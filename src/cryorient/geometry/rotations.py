@@ -16,6 +16,9 @@ from cryorient.geometry.point_groups import PointGroup
 CLEAR_SCORE, LEAST_CLEAR_SHARE = 5.0, 0.03
 # Images that are too faint for either side to win score near zero. Those of junk score below this.
 UNDECIDED_SCORE = -5.0
+# The arrays of `Poses`, and each one's shape for one particle.
+_SHAPES: dict[str, tuple[int, ...]] = {"rotations": (3, 3), "origins_angstrom": (2,)}
+_SHAPES |= dict.fromkeys(("confidence", "particle_scores", "classes", "class_probabilities"), ())
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +34,8 @@ class Poses:
         particle_scores: (n,) the log of how much likelier each image is as the molecule than as
             junk, if that is known.
         symmetry: the point group that the rotations are known up to, if it is recorded.
+        classes, class_probabilities: (n,) each image's `rlnClassNumber` by a model of several
+            states, and the chance that it shows that state.
     """
 
     rotations: Array
@@ -39,17 +44,13 @@ class Poses:
     aligned_resolution_angstrom: float | None = None
     particle_scores: Array | None = None
     symmetry: PointGroup | None = None
+    classes: Array | None = None
+    class_probabilities: Array | None = None
 
     def __post_init__(self) -> None:
         n = len(self.rotations)
-        shapes = {
-            "rotations": (n, 3, 3),
-            "origins_angstrom": (n, 2),
-            "confidence": (n,),
-            "particle_scores": (n,),
-        }
-        for name, expected in shapes.items():
-            value = getattr(self, name)
+        for name, shape in _SHAPES.items():
+            value, expected = getattr(self, name), (n, *shape)
             if value is not None and value.shape != expected:
                 raise ValueError(f"{name} must have shape {expected}, not {value.shape}")
 
@@ -99,17 +100,8 @@ class Poses:
         }
 
     def __getitem__(self, rows: Array | slice) -> "Poses":
-        confidence, scores = (
-            None if own is None else own[rows] for own in (self.confidence, self.particle_scores)
-        )
-        rotations, origins = self.rotations[rows], self.origins_angstrom[rows]
-        return replace(
-            self,
-            rotations=rotations,
-            origins_angstrom=origins,
-            confidence=confidence,
-            particle_scores=scores,
-        )
+        arrays = {name: getattr(self, name) for name in _SHAPES}
+        return replace(self, **{name: own[rows] for name, own in arrays.items() if own is not None})
 
 
 def rotations_from_euler(angles_degrees: Array) -> Array:

@@ -10,6 +10,7 @@ from cryorient.particles.metadata import Metadata
 
 PLACEHOLDER_DEGREES = 999  # RELION writes ±999 for an angle that it does not know
 POLE_DEGREES = 0.01
+COORDINATE = "cryorientCoordinate"  # and a number from 1: the amplitude of a principal map
 # What is wrong for any other poses. RELION would centre its local search on the priors.
 DESCRIBING_POSES = (
     *(labels.CONFIDENCE, labels.PARTICLE_SCORE, labels.ALIGNED_RESOLUTION),

@@ -36,6 +36,7 @@ from cryorient.particles.optics import (
     with_complete_optics,
 )
 from cryorient.particles.pose_columns import (
+    COORDINATE,
     DESCRIBING_POSES,
     recorded_groups,
     why_no_angles,
@@ -236,6 +237,10 @@ class ParticleTable:
             )
         if poses.particle_scores is not None:
             columns[labels.PARTICLE_SCORE] = poses.particle_scores
+        if poses.classes is not None:
+            columns[labels.CLASS] = poses.classes
+        if poses.class_probabilities is not None:
+            columns[labels.CLASS_PROBABILITY] = poses.class_probabilities
         plain = without_alignments(self.metadata).without(DESCRIBING_POSES)
         posed = replace(self, metadata=plain)._with_columns(columns)
         return posed if poses.symmetry is None else posed.with_symmetry(poses.symmetry)
@@ -249,6 +254,12 @@ class ParticleTable:
     def with_halves(self, half: Array) -> Self:
         """The same rows, with (n,) 0 or 1 recorded as `rlnRandomSubset`."""
         return self._with_columns({"rlnRandomSubset": half.astype(int) + 1})
+
+    def with_coordinates(self, coordinates: Array) -> Self:
+        """The same rows, with (n, m) coordinates on principal maps in place of any earlier ones."""
+        earlier = [name for name in self.table.column_names if name.startswith(COORDINATE)]
+        columns = {f"{COORDINATE}{number}": own for number, own in enumerate(coordinates.T, 1)}
+        return replace(self, metadata=self.metadata.without(earlier))._with_columns(columns)
 
     def _with_columns(self, columns: dict[str, Array]) -> Self:
         rows = with_columns(self.table, columns)

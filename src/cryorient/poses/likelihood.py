@@ -5,7 +5,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -29,6 +29,8 @@ from cryorient.particles.sources import ParticleSource
 from cryorient.poses.distribution import PoseDistribution
 from cryorient.poses.estimator import StoredEstimator
 from cryorient.reconstruction.weighted_poses import WeightedPoses
+from cryorient.refinement.class_fitting import class_members, fit_known_classes
+from cryorient.refinement.consensus import needs_independence
 from cryorient.refinement.gold_standard import made_independent
 from cryorient.refinement.maximisation import fit_model
 from cryorient.refinement.misfits import find_misfits
@@ -37,9 +39,6 @@ from cryorient.refinement.model import LikelihoodModel
 log = logging.getLogger(__name__)
 
 USUAL_RANGE_DEGREES, WIDEST_RANGE_DEGREES = 15.0, 45.0
-# Poses count as independent if a shared reference reached no further than this fraction of the
-# resolved band, as in any gold-standard refinement from a first map.
-HARMLESS_SHARED_FRACTION = 0.75
 
 
 class LikelihoodEstimator(StoredEstimator):
@@ -48,6 +47,7 @@ class LikelihoodEstimator(StoredEstimator):
     Args:
         symmetry: of the training poses. By default the one that their table records, or C1.
         force_symmetry: impose it even if the images clearly lack it, which is otherwise refused.
+        classes: also learn the states that `rlnClassNumber` names, and predict each image's.
         box: resample the training images to this many pixels. The default is their own.
         seed: for the split into half sets, where the table has none.
 
@@ -67,15 +67,12 @@ class LikelihoodEstimator(StoredEstimator):
         symmetry: str | PointGroup | None = None,
         *,
         force_symmetry: bool = False,
+        classes: bool = False,
         box: int | None = None,
         seed: int = 0,
     ) -> None:
-        self.symmetry, self.force_symmetry, self.box, self.seed = (
-            symmetry,
-            force_symmetry,
-            box,
-            seed,
-        )
+        self.symmetry, self.force_symmetry, self.classes = symmetry, force_symmetry, classes
+        self.box, self.seed = box, seed
 
     def __repr__(self) -> str:
         if not hasattr(self, "model_"):
@@ -86,7 +83,7 @@ class LikelihoodEstimator(StoredEstimator):
 
     @classmethod
     def of(cls, model: LikelihoodModel) -> Self:
-        estimator = cls(model.symmetry.name)
+        estimator = cls(model.symmetry.name, classes=model.classes is not None)
         estimator.model_ = model
         return estimator
 
@@ -96,25 +93,30 @@ class LikelihoodEstimator(StoredEstimator):
         group = point_group(self.symmetry or particles.known_symmetry or "C1")
         if not poses.matches:
             raise InputError(f"{particles.path}: its poses mean nothing: {poses.why_no_match}")
+        members = class_members(particles) if self.classes else None
         images = ParticleSource.of(particles, particles.grid.with_box(self.box))
         half, weighted = particles.halves(self.seed), WeightedPoses.of(poses)
         model = fit_model(images, weighted, half, group, check_symmetry=not self.force_symmetry)
         images.reader.report_unusable("left out")
         particles.require_sign()
-        shared_radius = images.grid.side_angstrom / (poses.aligned_resolution_angstrom or np.inf)
-        if shared_radius > HARMLESS_SHARED_FRACTION * model.resolved_radius:
-            log.info("Both half sets were aligned to one reference: refining them apart")
+        if needs_independence(model, poses):
             model = made_independent(images.cached(), model, weighted, half).model
         self.model_ = model.finished()
+        if members:
+            classes = fit_known_classes(images, poses, members, self.model_, self.seed)
+            self.model_ = replace(self.model_, classes=classes)
         self.misfits_ = tuple(find_misfits(particles, poses, half, group))
         self.missing_views_ = missing_views(poses.rotations[:, :, 2], group)
         return self
 
     def predict(self, particles: Particles) -> Poses:
-        """Each image's rotation and origin, the chance that it is within 5°, and its score."""
+        """Each image's rotation and origin, the chance that it is within 5°, and its score.
+
+        A model of several states gives its class too.
+        """
         images, model, origins = self._adapted(particles)
         found = align_globally(images, particles.storage_order, model, origins, title="Predicting")
-        return _poses(found, model, particles)
+        return self._classified(_poses(found, model, particles), images, model, origins)
 
     def refine(self, particles: Particles, range_degrees: float = USUAL_RANGE_DEGREES) -> Poses:
         """Polish the particles' own rotations, and find their origins afresh.
@@ -134,7 +136,7 @@ class LikelihoodEstimator(StoredEstimator):
         kept = ~found.usable
         found.rotations[kept, 0] = starts.rotations[rows[kept]]
         found.origins_angstrom[kept, 0] = starts.origins_angstrom[rows[kept]]
-        return _poses(found, model, particles)
+        return self._classified(_poses(found, model, particles), images, model, origins)
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
@@ -167,7 +169,7 @@ class LikelihoodEstimator(StoredEstimator):
             "missing_views": self.missing_views_,
             "misfits": list(self.misfits_),
             "origin_range_angstrom": model.origins.range_angstrom,
-        }
+        } | ({"classes": model.classes.to_list()} if model.classes else {})
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return self.model_.to_stored()
@@ -175,6 +177,12 @@ class LikelihoodEstimator(StoredEstimator):
     @classmethod
     def from_stored(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
         return cls.of(LikelihoodModel.from_stored(settings, arrays))
+
+    def _classified(
+        self, poses: Poses, images: ParticleSource, model: ImageModel, origins: OriginPrior
+    ) -> Poses:
+        classes = self.model_.classes
+        return classes.classified(images, poses, model, origins) if classes else poses
 
     def _adapted(self, particles: Particles) -> tuple[ParticleSource, ImageModel, OriginPrior]:
         trained = self.model_

@@ -81,6 +81,11 @@ class DifferenceMaps:
         return Scores(matches - self.echoes, norms)
 
 
+def with_difference(density: Map, difference: Map) -> Map:
+    """Their sum, on the grid of the first."""
+    return replace(density, density=density.density + difference.resampled(density.grid).density)
+
+
 def stacked_transforms(maps: Sequence[Map], radius: float) -> Array:
     """As `Residuals.scores` takes them."""
     return np.array(parallel_map(lambda own: compact(padded_transform(own, radius)), maps))
@@ -180,9 +185,9 @@ class _SparseFilter:
         power = shell_products(masked, masked)[0] / (box**3 * (mask**2).sum()) + 1e-30
         self._precision = (shells < radius) * sizes / (power * box**6)
         centres = [0.0]
-        while centres[-1] < radius:
-            centres.append(max(centres[-1] + NARROWEST_BAND, centres[-1] * BAND_RATIO))
-        centres[-1] = radius
+        while (centre := max(centres[-1] + NARROWEST_BAND, centres[-1] * BAND_RATIO)) < radius - 2:
+            centres.append(centre)
+        centres.append(radius)
         self._bands = np.array([np.interp(shells, centres, own) for own in np.eye(len(centres))])
         self._bands *= shells < radius
         self._variances = self._bands**2 @ power  # of each band's noise, inside the mask

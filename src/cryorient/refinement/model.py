@@ -18,6 +18,7 @@ from cryorient.maps.denoising import denoise
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.volume import Map
+from cryorient.refinement.class_model import ClassModel
 
 FEWEST_SHELLS = 4
 
@@ -142,8 +143,26 @@ class HalfSetModel:
 
 @dataclass(frozen=True)
 class LikelihoodModel(HalfSetModel):
-    """With the `reference` that new images are aligned to: both halves together, denoised."""
+    """With the `reference` that new images are aligned to: both halves together, denoised.
+
+    Attributes:
+        classes: the molecule's states, if it has several. The reference is then their consensus.
+    """
 
     reference: Map
+    classes: ClassModel | None = None
 
     _OTHER_MAPS = ("reference",)
+
+    def to_stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        settings, arrays = super().to_stored()
+        more_settings, more_arrays = self.classes.to_stored() if self.classes else ({}, {})
+        return settings | more_settings, arrays | more_arrays
+
+    @classmethod
+    def from_stored(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
+        model = super().from_stored(settings, arrays)
+        if "classes" not in settings:
+            return model
+        classes = ClassModel.from_stored(settings, arrays, model.grid.side_angstrom)
+        return replace(model, classes=classes)

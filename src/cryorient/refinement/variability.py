@@ -53,6 +53,13 @@ class Variability:
     signal_to_noise: Array
     noise: Array
 
+    @classmethod
+    def empty(cls, maps: DifferenceMaps) -> Self:
+        """With none of the maps."""
+        shape = (*maps.echoes.shape[:2], 0)
+        scores = Scores(np.zeros(shape), np.zeros((*shape, 0)))
+        return cls(maps[:0], scores, np.zeros(0), np.zeros(0))
+
     def __len__(self) -> int:
         return len(self.maps)
 

@@ -45,6 +45,7 @@ def train(
     *,
     symmetry: str | PointGroup | None = None,
     force_symmetry: bool = False,
+    classes: bool = False,
     method: Method = "likelihood",
     reference: Map | PathArg | None = None,
     box: int | None = None,
@@ -62,6 +63,7 @@ def train(
     Args:
         symmetry: by default that of the estimator, of the CESPED entry or of the table, or C1.
         force_symmetry: impose it even if the images clearly lack it, which is otherwise refused.
+        classes: also learn the states that `rlnClassNumber` names, so that `predict` gives classes.
         method: "likelihood", "image2sphere", a `torch.nn.Module`, an object with `fit` and
             `predict`, or a function from `ParticleImages` to a predictor.
         reference: a rough map on the group's axes, such as `abinitio`'s. The particles' poses are
@@ -77,6 +79,10 @@ def train(
         estimator = new_estimator(
             method, group, box, seed, {**network_options, "device": device}, force_symmetry
         )
+        if classes:
+            if not isinstance(estimator, LikelihoodEstimator):
+                raise InputError("only --method likelihood learns classes")
+            estimator.classes = True
         if output and not isinstance(estimator, StoredEstimator):
             raise InputError(f"{output}: this estimator has no stored form; leave out the output")
         checkpoint = add_checkpoint(estimator, output)
@@ -125,6 +131,7 @@ def predict(
 ) -> Particles:
     """The same particles with predicted angles, origins and `rlnParticleFigureOfMerit`.
 
+    A model of several states adds `rlnClassNumber` and `cryorientClassProbability`.
     Poses that the particles already have are not read. `output` ends in `.star`, or in `.cs` for
     particles that came from one; that gets a `.csg` beside it.
 

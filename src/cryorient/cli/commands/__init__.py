@@ -8,6 +8,7 @@ import cryorient
 from cryorient.cli.commands import (
     cesped,
     classes,
+    classes3d,
     data,
     maps,
     poses,
@@ -22,7 +23,18 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (solving, data, selection, poses, screening, cesped, maps, classes, symmetry):
+for module in (
+    solving,
+    data,
+    selection,
+    poses,
+    screening,
+    cesped,
+    maps,
+    classes,
+    classes3d,
+    symmetry,
+):
     app.add_typer(module.app)
 
 

@@ -23,6 +23,9 @@ def train(
     ],
     symmetry: options.Symmetry = None,
     force_symmetry: options.ForceSymmetry = False,
+    classes: Annotated[
+        bool, Option("--classes", help="Also learn the states that rlnClassNumber names.")
+    ] = False,
     method: options.Method = "likelihood",
     reference: Annotated[
         Path | None,
@@ -45,6 +48,7 @@ def train(
         output,
         symmetry=symmetry,
         force_symmetry=force_symmetry,
+        classes=classes,
         method=method,
         reference=reference,
         box=box,
@@ -191,6 +195,8 @@ def _model_lines(result: Result) -> Lines:
     yield "Reference", f"{result['reference_resolution_angstrom']:.1f} Å at masked FSC 0.143"
     yield from printing.sampling(result)
     yield "Origins", f"searched within {result['origin_range_angstrom']:.1f} Å"
+    if classes := result.get("classes"):
+        yield "Classes", ", ".join(f"{own['number']} ({own['share']:.0%})" for own in classes)
 
 
 def _prediction_lines(result: Result) -> Lines:
