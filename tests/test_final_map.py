@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 import cryorient
@@ -67,10 +68,13 @@ def test_relion_agrees_to_a_shell(halves, relion, cli, tmp_path):
     assert abs(GRID.side_angstrom / ours - GRID.side_angstrom / theirs) <= 1
 
 
-def test_a_mask_cut_from_the_map_does_not_raise_the_claim(halves, result):
+@pytest.mark.parametrize("blur", [0, 0.8])
+def test_a_mask_cut_from_the_map_does_not_raise_the_claim(halves, result, blur):
     mean = result.halves.mean.density
-    tight = Map((mean > np.quantile(mean, 0.98)).astype(np.float32), 3.0)
-    assert compare_maps(*halves, tight).resolution_angstrom(0.143) < 6.5
+    tight = Map(gaussian_filter(np.float32(mean > np.quantile(mean, 0.98)), blur), 3.0)
+    assert (
+        compare_maps(*halves, tight).resolution_angstrom(0.143) < 0.95 * result.resolution_angstrom
+    )
     own = cryorient.postprocess(*halves, mask=tight)
     assert own.resolution_angstrom > 0.95 * result.resolution_angstrom
     assert "widened" in own.notes[0]

@@ -1,13 +1,15 @@
 """The last step of a refinement: a mask, the resolution, and the sharpened map."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cryorient.arrays import Array
 from cryorient.compute.memory import require_memory
 from cryorient.geometry import PointGroup
-from cryorient.maps.fsc import DIRECTIONS, GOLD_STANDARD_FSC, compare_maps
+from cryorient.maps.fsc import DIRECTIONAL_QUANTILES, DIRECTIONS, compare_maps
 from cryorient.maps.hand import Hand, find_hand
 from cryorient.maps.local_resolution import local_resolution
 from cryorient.maps.masks import automatic_mask, widened
@@ -56,13 +58,22 @@ class FinalMap:
 
     @property
     def limited_by_nyquist(self) -> bool:
-        crossing = self.halves.fsc.crossing(GOLD_STANDARD_FSC)
-        return self.resolution_angstrom is not None and crossing is None
+        is_last = self.halves.last_shell == self.map.grid.box // 2
+        return self.resolution_angstrom is not None and is_last
+
+    @cached_property
+    def directional_resolutions_angstrom(self) -> Array:
+        """(directions,) scaled to a median no better than the overall, corrected, resolution."""
+        figures = self.halves.masked.directional_resolutions_angstrom()
+        return figures * max(self.halves.resolution_angstrom / np.median(figures), 1)
 
     @property
     def directional_range_angstrom(self) -> list[float | None] | None:
         """The best and the worst over directions."""
-        return self.halves.masked.directional_range_angstrom() if self.resolution_angstrom else None
+        if self.resolution_angstrom is None:
+            return None
+        figures = np.quantile(self.directional_resolutions_angstrom, DIRECTIONAL_QUANTILES).tolist()
+        return [own if self.halves.masked.is_independent(own) else None for own in figures]
 
     @property
     def local_range_angstrom(self) -> list[float] | None:
@@ -84,7 +95,7 @@ class FinalMap:
 
     def to_dict(self) -> dict[str, Any]:
         halves, claimed = self.halves, self.resolution_angstrom is not None
-        by_direction = np.c_[DIRECTIONS, halves.masked.directional_resolutions_angstrom()]
+        by_direction = np.c_[DIRECTIONS, self.directional_resolutions_angstrom]
         return {
             "group": self.group.name,
             "resolution_angstrom": self.resolution_angstrom,
@@ -129,7 +140,7 @@ def final_map(first: Map, second: Map, group: PointGroup, mask: Map | None = Non
             halves.sharpened(0), halves, group, None, reason, 0, nowhere, hand, tuple(notes)
         )
     cutoff = max(own.cutoff_angstrom or 0 for own in (first, second))
-    resolution = max(halves.fsc.resolution_angstrom(GOLD_STANDARD_FSC), cutoff)
+    resolution = max(halves.resolution_angstrom, cutoff)
     b_factor = halves.b_factor_angstrom2
     local = local_resolution(first, second, halves.mask, resolution)
     # One half that shared a reference is enough to give their mean its hand.
@@ -157,7 +168,7 @@ def _limits(result: FinalMap, cutoff_angstrom: float) -> list[str]:
             "Nyquist is the limit: the half maps agree in every shell. "
             "Extract the particles again with smaller pixels, and refine those."
         )
-    elif result.resolution_angstrom == cutoff_angstrom:
+    elif result.halves.resolution_angstrom < cutoff_angstrom * (1 + 1 / result.halves.last_shell):
         notes.append(
             f"A low-pass filter at {cutoff_angstrom:.1f} Å is the limit: the half maps agree as "
             "far as they hold data. Unfiltered data would resolve more."

@@ -32,7 +32,8 @@ HELIX_FRACTION, FEWEST_HELICES = 0.2, 10  # of the rods, the best so many are li
 MOST_SEEDS, MOST_RODS, FEWEST_RODS = 1200, 150, 8
 STRONGEST_POWER = 6.0  # of one rod, over the background's: a few odd rods must not decide
 # Both tests must pass: against the background's power, and against the rods' own scatter.
-DECISIVE_Z, DECISIVE_SIGN_Z = 3.5, 2.5
+# A few rods cannot reach 3 in the second, so they need more in the first.
+DECISIVE_Z_PAIRS = ((3.5, 3.0), (5.0, 2.5))
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,7 +98,7 @@ def find_hand(
     excess = weights * (right - left)
     z = float(excess.sum() / np.sqrt(2 * weights @ weights))
     sign_z = abs(excess.sum()) / max(np.linalg.norm(excess), 1e-30)
-    if abs(z) < DECISIVE_Z or sign_z < DECISIVE_SIGN_Z:
+    if not any(abs(z) >= first and sign_z >= second for first, second in DECISIVE_Z_PAIRS):
         reason = f"no helices show a clear twist (z = {abs(z):.1f} over {len(centres)} rods)"
         return Hand("undecided", reason, z, len(centres))
     return _decided(z, len(centres))

@@ -21,7 +21,10 @@ WINDOWS_PER_SIDE = 40
 
 
 def local_resolution(first: Map, second: Map, mask: Map, resolution_angstrom: float) -> Map:
-    """In Å at each voxel, and zero outside the mask. It varies about the overall resolution."""
+    """In Å at each voxel, and zero outside the mask.
+
+    Wide bands bridge dips of the FSC, so it is scaled to a median no better than the overall one.
+    """
     grid, cutoff = first.grid, max(own.cutoff_angstrom or 0 for own in (first, second))
     last = grid.side_angstrom / max(cutoff, 2 * grid.pixel_size_angstrom)
     low, high = np.multiply(BAND_RANGE, grid.side_angstrom / resolution_angstrom)
@@ -36,6 +39,8 @@ def local_resolution(first: Map, second: Map, mask: Map, resolution_angstrom: fl
     smooth = ndimage.gaussian_filter(reached, 0.7)
     nearness = np.abs(_separations(WINDOWS_PER_SIDE, grid.box)) * WINDOWS_PER_SIDE
     resolutions = _on_each_axis(grid.side_angstrom / smooth, (1 - nearness).clip(0))
+    typical = np.median(resolutions[mask.density > mask.density.max() / 2])
+    resolutions *= max(resolution_angstrom / typical, 1)
     return Map(resolutions * (mask.density > 0.01), grid.pixel_size_angstrom)
 
 

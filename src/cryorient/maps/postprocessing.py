@@ -8,7 +8,7 @@ from scipy import fft
 
 from cryorient.arrays import Array
 from cryorient.compute.threads import thread_count
-from cryorient.maps.fsc import FscCurve, MapComparison, compare_maps
+from cryorient.maps.fsc import GOLD_STANDARD_FSC, FscCurve, MapComparison, compare_maps
 from cryorient.maps.volume import Map, fourier_radii
 
 RANDOMISE_BELOW_FSC = 0.8
@@ -75,6 +75,16 @@ class HalfMaps:
         """Masked, less what the mask gives maps whose phases are random (Chen et al. 2013)."""
         chance = self.randomised_fsc.values.clip(0, 0.99)
         return FscCurve((self.masked_fsc.values - chance) / (1 - chance), self.mask.grid)
+
+    @property
+    def last_shell(self) -> int:
+        """The last before the corrected FSC first falls below 0.143, as RELION takes it."""
+        crossing = self.fsc.crossing(GOLD_STANDARD_FSC, shells_below=1)
+        return len(self.fsc.values) - 1 if crossing is None else max(int(crossing), 1)
+
+    @property
+    def resolution_angstrom(self) -> float:
+        return self.mask.grid.side_angstrom / self.last_shell
 
     @cached_property
     def weights(self) -> Array:

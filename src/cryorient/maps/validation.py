@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import ndimage
 
 from cryorient.geometry import PointGroup
 from cryorient.imaging import distance_from_centre, soft_edge
 from cryorient.maps.fsc import GOLD_STANDARD_FSC, compare_maps
-from cryorient.maps.masks import widened
+from cryorient.maps.masks import BLUR_ANGSTROM, widened
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.shells import shell_products, shell_sizes, transform_of
 from cryorient.maps.volume import Map
@@ -19,8 +20,11 @@ IDENTICAL_FSC = 0.9995  # in every shell
 EMPTY_FRACTION = 1e-4
 # A mask is too tight if it alone gives this FSC at the resolution, as RELION warns,
 HIGHEST_RANDOMISED_FSC = 0.1
-# or if it falls by this much from one voxel to the next. A cosine edge of 3 px falls by 0.5.
+# if it falls by this much from one voxel to the next. A cosine edge of 3 px falls by 0.5.
 STEEPEST_EDGE = 0.6
+# or if a blur of 4 Å leaves less than this of its power. Such a mask follows the map's noise,
+# which random phases cannot reveal. Usual masks keep 0.9 or more.
+LEAST_SMOOTH = 0.86
 # Shared noise is as strong in the solvent as in the molecule; ripples of the signal are far weaker.
 SOLVENT_FRACTION, LEAST_SOLVENT_FSC, STANDARD_ERRORS = 0.35, 0.05, 5.0
 
@@ -37,11 +41,12 @@ def with_cutoff(first: Map, second: Map) -> tuple[Map, Map]:
 
 
 def is_too_tight(halves: HalfMaps) -> bool:
-    mask = halves.mask.density
-    shell = round(halves.fsc.crossing(GOLD_STANDARD_FSC) or len(mask) // 2)
+    mask, shell = halves.mask.density, halves.last_shell
+    width = max(BLUR_ANGSTROM / halves.mask.pixel_size_angstrom, 1)
+    smooth = np.square(ndimage.gaussian_filter(mask, width)).sum() / np.square(mask).sum()
     chance = halves.randomised_fsc.values[max(shell - 2, 0) : shell + 3].mean()
     edge = max(np.abs(np.diff(mask, axis=axis)).max() for axis in range(3)) / mask.max()
-    return bool(chance > HIGHEST_RANDOMISED_FSC or edge > STEEPEST_EDGE)
+    return bool(chance > HIGHEST_RANDOMISED_FSC or edge > STEEPEST_EDGE or smooth < LEAST_SMOOTH)
 
 
 def why_no_resolution(halves: HalfMaps, molecule: Map, group: PointGroup) -> str | None:
@@ -50,13 +55,14 @@ def why_no_resolution(halves: HalfMaps, molecule: Map, group: PointGroup) -> str
     Args:
         molecule: a mask around all of the molecule, whatever part the half maps' own mask holds.
     """
-    unmasked, resolution = halves.unmasked_fsc, halves.fsc.resolution_angstrom(GOLD_STANDARD_FSC)
+    unmasked, resolution = halves.unmasked_fsc, halves.resolution_angstrom
     recorded = unmasked.values[1:][unmasked.values[1:] != 0]
     if len(recorded) and recorded.min() > IDENTICAL_FSC:
         return "the half maps are identical; each must come from its own half of the particles"
-    for curve in (unmasked, halves.fsc):
-        if any((curve.crossing(level) or least) < least for level, least in FEWEST_SHELLS.items()):
-            return "the half maps show no common structure; they are noise, or are not aligned"
+    if halves.last_shell < FEWEST_SHELLS[GOLD_STANDARD_FSC] or any(
+        (unmasked.crossing(level) or least) < least for level, least in FEWEST_SHELLS.items()
+    ):
+        return "the half maps show no common structure; they are noise, or are not aligned"
     if not halves.masked.is_independent(resolution):
         return (
             "not gold-standard: both half sets were aligned to one reference out to "

@@ -18,7 +18,7 @@ from cryorient.report.page import render
 from cryorient.report.surfaces import surfaces
 
 SURFACE_COLOUR = np.array([0.72, 0.84, 0.98])
-RESOLUTION_COLOURS = "RdYlBu_r"
+RESOLUTION_COLOURS = "coolwarm"
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,12 @@ def _curves(result: FinalMap) -> Figure:
     if result.resolution_angstrom is None:
         directional.remove()
         return figure
-    overall.plot(1 / result.resolution_angstrom, 0.143, "o", color=plots.BLUE, clip_on=False)
+    last = halves.last_shell
+    overall.plot(halves.fsc.frequencies[last], halves.fsc.values[last], "o", clip_on=False)
     height, rot = np.mgrid[-0.98:0.98:36j, -178:178:72j]
     cells = rotations_from_euler(np.stack([rot, np.degrees(np.arccos(height)), 0 * rot], 2))[..., 2]
     weights = np.abs(cells @ DIRECTIONS.T) ** 100
-    values = weights @ halves.masked.directional_resolutions_angstrom() / weights.sum(axis=2)
+    values = weights @ result.directional_resolutions_angstrom / weights.sum(axis=2)
     plots.sphere(directional, values, "Resolution by direction (Å)", RESOLUTION_COLOURS, None)
     directional.images[0].set_clim(values.min(), max(values.max(), 1.2 * values.min()))
     return figure

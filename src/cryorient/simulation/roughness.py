@@ -73,6 +73,8 @@ class Roughness:
         is_c1 = len(group) == 1
         axes = np.linalg.eigh(np.cov(body.T))[1].T[::-1] if is_c1 else np.eye(3)
         if is_c1:
+            # The micelle goes on the thinner end, and the other one swings.
+            axes[0] *= -1 if (((body - body.mean(axis=0)) @ axes[0]) ** 3).sum() > 0 else 1
             width = HINGE_WIDTH_ANGSTROM / density.pixel_size_angstrom
             angles = np.radians(np.linspace(-1, 1, STATES) * self.hinge_degrees)
             sources = (_hinged(points, body, axes, angle, width) for angle in angles)
