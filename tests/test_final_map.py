@@ -113,6 +113,14 @@ def test_local_resolution_finds_the_blurred_side(truth):
     assert np.nanmedian(local[..., 42:]) > 1.2 * np.nanmedian(local[..., :24])
 
 
+@pytest.mark.parametrize("name", ["D3", "I"])
+def test_the_imposed_group_is_found(name):
+    pair = [made_up(seed, name).density(Grid(48, 3.0)) for seed in (1, 2)]
+    assert cryorient.postprocess(*pair).group.name == name
+    tiny = [noisy(Map(np.zeros((16, 16, 16), np.float32), 3.0), 1, seed) for seed in (1, 2)]
+    assert cryorient.postprocess(*tiny).group.name == "C1"
+
+
 def test_the_report_shows_a_refinement_and_escapes_text(result):
     row = {"iteration": 1, "search": "global", "particles_kept": 1234, "seconds": 2.0}
     course = Course(np.eye(3), [row | {"resolution_angstrom": None}], [("a", "<b>b")], ["<i>"])

@@ -82,4 +82,6 @@ def write_final_map(
 def _imposed_group(first: Map, second: Map) -> PointGroup:
     """That of their difference, which is noise, and so has no symmetry but what was imposed."""
     noise = Map(first.density - second.density, first.pixel_size_angstrom)
-    return MateTest.of_map(noise if noise.density.any() else first).group_shown(point_group("I"))
+    test = MateTest.of_map(noise if noise.density.any() else first)
+    group = test.group_shown(point_group("I"))  # which a tiny box cannot refute
+    return group if test.shows(group) else point_group("C1")
