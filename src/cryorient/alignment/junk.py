@@ -21,7 +21,7 @@ from cryorient.imaging.steerable import as_pairs
 
 NSIDE = 4
 # For each kind of junk: its mean and its standard deviations, in those of the molecule's images.
-KINDS = ((0.0, 0.0), (0.6, 0.6), (1.0, 1.0), (1.5, 2.0), (0.0, 5.0))
+KINDS = ((0.0, 0.0), (0.6, 0.6), (1.0, 1.0), (1.5, 2.0), (0.0, 1.5), (0.0, 5.0))
 MEAN_SD = 0.3  # of the mean's own size
 # The prior behind a confidence, which must not depend on what else is in the file.
 USUAL_PARTICLE_FRACTION = 0.9

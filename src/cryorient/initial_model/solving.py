@@ -17,7 +17,7 @@ from cryorient.maps.volume import Map
 from cryorient.particles import Particles
 from cryorient.particles.sources import ParticleSource
 from cryorient.reconstruction.weighted_poses import WeightedPoses
-from cryorient.refinement.gold_standard import particle_mask
+from cryorient.refinement.gold_standard import kept_mask
 from cryorient.refinement.maximisation import fit_model
 from cryorient.refinement.schedule import lacks_a_hand, refine
 from cryorient.refinement.state import RefinementState
@@ -48,11 +48,11 @@ class Refined:
     @cached_property
     def particles(self) -> Particles:
         """Those that were kept, with poses and half sets."""
-        return self._posed[particle_mask(self.state.posterior)]
+        return self._posed[kept_mask(self.state.posterior)]
 
     @cached_property
     def junk(self) -> Particles | None:
-        dropped = ~particle_mask(self.state.posterior)
+        dropped = ~kept_mask(self.state.posterior)
         return self._posed[dropped] if dropped.any() else None
 
 

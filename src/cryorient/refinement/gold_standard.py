@@ -36,6 +36,9 @@ log = logging.getLogger(__name__)
 JOINED_ANGSTROM = 40.0  # as in RELION
 PEAKS_KEPT, DRAWS = 3, 8
 MOST_ITERATIONS = 12
+# A faint particle's posterior lies mostly outside the peaks that a search finds, so its score is
+# too low by about this. Images with no signal at all, which should score zero, show it.
+UNSEARCHED_EVIDENCE = 2.0
 # An iteration has gained if it resolves this fraction further.
 LEAST_GAIN = 0.015
 # Maps are made out to this times the radius resolved so far, plus some shells.
@@ -136,7 +139,7 @@ def maximise(
 ) -> RefinementState:
     """The state with a model of its posterior."""
     posterior, old = state.posterior, state.model
-    weighted = posterior.times(particle_mask(posterior))
+    weighted = posterior.times(kept_mask(posterior))
     poses: WeightedPoses = weighted
     if posterior.variances.any():  # it has peaks, rather than draws
         # An image in a wrong pose only echoes the reference.
@@ -190,11 +193,16 @@ def _sampled_search(
     )
 
 
-def particle_mask(posterior: PosePosterior) -> Array:
-    """(n,) which rows were aligned, and are likelier particles than junk."""
+def particle_mask(posterior: PosePosterior, benefit: float = 0.0) -> Array:
+    """(n,) which rows were aligned, and with this added to their scores are likely particles."""
     mask = posterior.usable.copy()
-    mask[mask] = likely_particles(posterior.particle_scores[mask])
+    mask[mask] = likely_particles(posterior.particle_scores[mask] + benefit)
     return mask
+
+
+def kept_mask(posterior: PosePosterior) -> Array:
+    """(n,) the rows that a refinement keeps."""
+    return particle_mask(posterior, UNSEARCHED_EVIDENCE)
 
 
 def made_independent(
