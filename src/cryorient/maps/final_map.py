@@ -120,11 +120,14 @@ class FinalMap:
         }
 
 
-def final_map(first: Map, second: Map, group: PointGroup, mask: Map | None = None) -> FinalMap:
+def final_map(
+    first: Map, second: Map, group: PointGroup, mask: Map | None = None, doubt: str | None = None
+) -> FinalMap:
     """Post-process half maps on one grid, in which `group` was imposed.
 
     Args:
         mask: by default one is made. One that is too tight is widened.
+        doubt: a reason to claim no resolution that the half maps alone do not show.
     """
     require_memory(BYTES_PER_VOXEL * first.grid.box**3, "post-processing", "bin the maps first")
     first, second = with_cutoff(first, second)
@@ -133,7 +136,7 @@ def final_map(first: Map, second: Map, group: PointGroup, mask: Map | None = Non
     if mask and is_too_tight(halves):
         halves = HalfMaps(first, second, widened(mask))
         notes.append("The mask was tight or sharp enough to raise the FSC, so it was widened.")
-    if reason := why_no_resolution(halves, molecule, group):
+    if reason := doubt or why_no_resolution(halves, molecule, group):
         nowhere = Map(np.zeros_like(first.density), first.pixel_size_angstrom)
         hand = Hand("undecided", "no resolution is claimed")
         return FinalMap(

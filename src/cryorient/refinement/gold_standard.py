@@ -123,7 +123,7 @@ def iterate(
 ) -> RefinementState:
     """Align each half set, drop junk, and reconstruct."""
     start, posterior = time.monotonic(), expect(images, state, step, mask, seed)
-    if (kept := int(particle_mask(posterior).sum())) < FEWEST_PARTICLES:
+    if (kept := int(kept_mask(posterior).sum())) < FEWEST_PARTICLES:
         raise NoAgreementError(
             f"{images.particles.path}: only {kept} of the images show the map "
             "that their poses make, so they may be noise"
@@ -139,7 +139,8 @@ def maximise(
 ) -> RefinementState:
     """The state with a model of its posterior."""
     posterior, old = state.posterior, state.model
-    weighted = posterior.times(kept_mask(posterior))
+    # An image that is in a map comes to resemble it, so doubtful ones go only into the last.
+    weighted = posterior.times((kept_mask if step.whole_posterior else particle_mask)(posterior))
     poses: WeightedPoses = weighted
     if posterior.variances.any():  # it has peaks, rather than draws
         # An image in a wrong pose only echoes the reference.

@@ -90,6 +90,12 @@ class RefinementState:
         shared_angstrom = self.model.grid.side_angstrom / self.shared_radius
         return self.posterior.to_poses(self.model.symmetry, shared_angstrom)
 
+    def mirrored(self) -> Self:
+        """In the other hand. Inversion through the centre keeps the views, and the group's axes."""
+        rotations = self.posterior.rotations * np.array([-1, -1, 1])
+        model = replace(self.model, halves=self.model.halves.mirrored())
+        return replace(self, model=model, posterior=replace(self.posterior, rotations=rotations))
+
     def write(self, path: Path, job: str = "") -> None:
         """`job` identifies the inputs and options, for `read`."""
         settings, arrays = with_noise_on_its_grid(self.model).to_stored()

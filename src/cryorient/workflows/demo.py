@@ -12,12 +12,14 @@ from cryorient.workflows.evaluation import BENCHMARK_FILES, benchmark
 from cryorient.workflows.poses import train
 from cryorient.workflows.screening import SUMMARY_FILES, screen
 from cryorient.workflows.simulation import simulate
+from cryorient.workflows.solving import SOLVE_FILES, solve
 from cryorient.workflows.symmetry import SYMMETRY_FILES, find_symmetry
 
 log = logging.getLogger(__name__)
 
 # For each job beside the benchmark: its folder, its files, and the text of the link to its report.
 OTHER_JOBS = {
+    "solve": (SOLVE_FILES, "Their map, solved with no poses and no reference"),
     "classes": (CLASS_FILES, "Class averages of these particles"),
     "symmetry": (SYMMETRY_FILES, "Their point group, found with no poses"),
     "screen": (SUMMARY_FILES, "A screen for a ligand"),
@@ -35,14 +37,16 @@ def demo(
     ]
     check_targets(files_in(output, BENCHMARK_FILES) + targets, overwrite)
 
-    log.info("1 of 5: making up a molecule, and images of it")
+    log.info("1 of 6: making up a molecule, and images of it")
     entry = simulate(None, folder / "entry", symmetry="C3", box=80, snr=0.03, **shared)
     first, second = entry.halves
-    log.info("2 of 5: class averages")
+    log.info("2 of 6: from picks to a map")
+    solve(first, folder / "solve", **shared)
+    log.info("3 of 6: class averages")
     classify(first, folder / "classes", **shared)
-    log.info("3 of 5: the point group")
+    log.info("4 of 6: the point group")
     find_symmetry(first, folder / "symmetry", **shared)
-    log.info("4 of 5: a screen for a ligand")
+    log.info("5 of 6: a screen for a ligand")
     bound = simulate(
         folder / "entry" / "truth.mrc",
         folder / "with_ligand",
@@ -57,6 +61,6 @@ def demo(
     )
     model = train(first, seed=seed, threads=threads)
     screen(model, [second.path, bound.halves[0].path], folder / "screen", **shared)
-    log.info("5 of 5: the CESPED benchmark")
+    log.info("6 of 6: the CESPED benchmark")
     links = {text: f"{job}/report.html" for job, (_, text) in OTHER_JOBS.items()}
     return benchmark(entry, output, links=links, **shared)

@@ -14,13 +14,13 @@ from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.geometry.coverage import missing_views
-from cryorient.initial_model.from_reference import GivenReference
+from cryorient.initial_model.from_reference import LARGEST_BOX, GivenReference
 from cryorient.initial_model.sample import require_sample
 from cryorient.initial_model.solving import Refined, finish, first_state
 from cryorient.io.outputs import files_in, remove_drafts, staged, staged_in
 from cryorient.maps.final_map import FinalMap, final_map
 from cryorient.maps.symmetry_mates import has_symmetry
-from cryorient.maps.volume import Map, holds_a_map, read_map, read_mask
+from cryorient.maps.volume import Map, read_mask
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.particles.relion import write_relion
@@ -30,10 +30,10 @@ from cryorient.refinement.state import RefinementState
 from cryorient.report.final_map import Course
 from cryorient.screening.arrivals import stamp_of
 from cryorient.screening.records import digest
-from cryorient.simulation.molecules import read_model
 from cryorient.symmetry.from_map import symmetry_of_map
 from cryorient.symmetry.from_particles import symmetry_of_particles
 from cryorient.workflows.postprocessing import FINAL_MAP_FILES, write_final_map
+from cryorient.workflows.simulation import read_map_or_model
 
 log = logging.getLogger(__name__)
 
@@ -168,13 +168,8 @@ def _read_mask(mask: Map | PathArg | None, images: ParticleSource) -> Map | None
 
 
 def _read_reference(source: Map | PathArg, particles: Particles) -> Map:
-    if isinstance(source, Map):
-        return source
-    if not (path := Path(source)).is_file():
-        raise InputError(f"{path}: no such file")
-    if holds_a_map(path) or path.suffix.lower() == ".mrc":
-        return read_map(path)
-    return read_model(path).density(particles.grid.with_box(min(particles.grid.box, 96)))
+    read = read_map_or_model(source, None)
+    return read if isinstance(read, Map) else read.density(particles.grid.with_box(LARGEST_BOX))
 
 
 def _given(
@@ -211,9 +206,10 @@ def _start(
 
 def _solution(refined: Refined, mask: Map | None) -> Solution:
     state, halves = refined.state, refined.state.model.halves
-    final = final_map(halves.first, halves.second, state.model.symmetry, mask)
-    if refined.doubt:
-        final = replace(final, resolution_angstrom=None, why_no_resolution=refined.doubt, notes=())
+    final = final_map(halves.first, halves.second, state.model.symmetry, mask, refined.doubt)
+    if final.hand.verdict == "left":
+        log.info("The map's helices are left-handed, so it is mirrored")
+        final, refined = final.mirrored(), replace(refined, state=state.mirrored())
     final = replace(final, notes=(*state.notes, *final.notes))
     iterations = [
         {
@@ -225,7 +221,7 @@ def _solution(refined: Refined, mask: Map | None) -> Solution:
         }
         for number, own in enumerate(state.history[1:], 1)
     ]
-    estimator = LikelihoodEstimator.of(state.model.finished())
+    estimator = LikelihoodEstimator.of(refined.state.model.finished())
     return Solution(final, refined.particles, refined.junk, estimator, iterations)
 
 
