@@ -18,7 +18,7 @@ from cryorient.io.models import read_model, write_model
 from cryorient.maps.volume import Map
 from cryorient.particles.sources import ParticleSource
 from cryorient.refinement import class_fitting
-from cryorient.refinement.difference_maps import MapLearner, stacked_transforms
+from cryorient.refinement.difference_maps import MapLearner, on_grid, stacked_transforms
 from cryorient.refinement.mixture import Mixture, _with_scatter, choose_mixture, resemblance
 from cryorient.refinement.residuals import BLUR_SD, POSE_PRECISION, Residuals, Scores, _blur
 from cryorient.refinement.variability import find_variability, grown
@@ -145,6 +145,24 @@ def test_two_states_are_found_and_written(two, classified):
     assert np.sum(lost * second.density) < 0.4 * np.sum(lost * first.density)
     assert "resemble separate states" in (folder / "report.html").read_text()
     assert repr(result).startswith("<1,200 particles in 3D classes of 6")
+
+
+def test_a_states_reference_is_the_consensus_plus_its_difference(classified):
+    model, lost = classified[0].model, without(ATOMS, ~TOP).density(GRID).density
+    coarse = on_grid(model.classes.differences[1], GRID.with_box(24))
+    states = replace(model.classes, differences=(coarse, coarse))
+    reference = states.reference(1, model.image_model(model.reference)).references[0].density
+    assert abs(np.sum(lost * reference.density)) < 0.4 * np.sum(lost * model.reference.density)
+
+
+def test_poses_are_refined_only_if_they_were_fitted_to_the_consensus(two, classified):
+    def errors(particles):
+        return cryorient.score(particles, two).to_dict()["median_error_degrees"]
+
+    assert errors(classified[0].particles) < 0.01
+    fitted = cryorient.refine(cryorient.train(two), two).poses
+    fitted = two.with_poses(replace(fitted, aligned_resolution_angstrom=None))
+    assert errors(cryorient.classify3d(fitted).particles) < errors(fitted)
 
 
 def test_junk_and_rough_poses_make_no_class(pure):

@@ -24,6 +24,8 @@ from cryorient.refinement.class_fitting import ClassFit, class_radius, sample_si
 from cryorient.refinement.class_model import Assignment, ClassModel, map_residuals, with_classes
 from cryorient.refinement.class_search import ClassSearch
 from cryorient.refinement.consensus import Consensus, find_consensus, shared_radius
+from cryorient.refinement.difference_maps import on_grid
+from cryorient.refinement.gold_standard import JOINED_ANGSTROM
 from cryorient.refinement.mixture import (
     FEWEST_IN_CLASS,
     MOST_CLASSES,
@@ -50,6 +52,7 @@ FEWEST_PARTICLES = 200
 ITERATIONS = 2  # of EM, both before and after the poses are refined
 # The half sets share the classes' differences to this fraction of the smallest one's resolution.
 SHARED_FRACTION, SMALLEST_SHARED_RADIUS = 0.7, 5.0
+PILOT_SIZE = 1500
 LEAST_WEIGHT = 0.02  # an image that is less likely in a class is not inserted there
 
 
@@ -275,16 +278,20 @@ def _separated(
     poses = consensus.poses[np.arange(len(consensus.poses))]
     poses.rotations[search.rows] = search.poses.rotations
     shared = min(_shareable_radius(model, fit.model), radius)
-    found = _assigned(images, consensus, search, fit, poses)
-    for half in (0, 1):
-        rows = images.particles.storage_order
-        rows = rows[(consensus.half[rows] == half) & consensus.kept[rows]]
-        own = model.image_model(model.half_reference(half, shared))
-        refined = fit.model.refined_poses(
-            images, rows, poses[rows], found[rows], own, model.origins, shared
+    if _poses_follow_consensus(search, fit, radius):
+        found, rows = (
+            _assigned(images, consensus, search, fit, poses),
+            images.particles.storage_order,
         )
-        poses.rotations[rows] = refined.rotations
-        poses.origins_angstrom[rows] = refined.origins_angstrom
+        joined_radius = min(model.grid.side_angstrom / JOINED_ANGSTROM, shared)
+        for half in (0, 1):
+            own = rows[(consensus.half[rows] == half) & consensus.kept[rows]]
+            reference = model.image_model(model.half_reference(half, joined_radius))
+            refined = fit.model.refined_poses(
+                images, own, poses[own], found[own], reference, model.origins, shared
+            )
+            poses.rotations[own] = refined.rotations
+            poses.origins_angstrom[own] = refined.origins_angstrom
 
     residuals = Residuals.of(search.images, search.rows, poses[search.rows], search.model, radius)
     fit = fit.iterated(residuals, search.mask, ITERATIONS, search.rng).largest_first()
@@ -294,6 +301,25 @@ def _separated(
     poses = replace(poses, aligned_resolution_angstrom=aligned)
     classes = _reconstructed(images, consensus, states, poses, found, shared)
     return replace(model, classes=states), states.labelled(poses, found), classes
+
+
+def _poses_follow_consensus(search: ClassSearch, fit: ClassFit, radius: float) -> bool:
+    """Whether they fit it better than their own classes, as poses that were fitted to it do.
+
+    Poses that know more than the consensus would only gain noise from being refined.
+    """
+    found, gains = Assignment.of(fit.memberships, fit.symmetric), []
+    pilot = evenly(np.arange(len(search.rows)), PILOT_SIZE)
+    for index in np.unique(found.classes[pilot]):
+        own = pilot[found.classes[pilot] == index]
+        mates = search.model.references[0].group.operators[found.class_mates[own]]
+        poses = replace(search.poses[own], rotations=mates @ search.poses.rotations[own])
+        as_class, as_consensus = (
+            Residuals.of(search.images, search.rows[own], poses, model, radius).pose_steps
+            for model in (fit.model.reference(index, search.model), search.model)
+        )
+        gains.append(as_class - as_consensus)
+    return bool(np.median(np.concatenate(gains)) > 0)
 
 
 def _assigned(
@@ -352,7 +378,8 @@ def _reconstructed(
             (sums,) = backproject(images, [weighted_poses(found, index)], title)
             density = solve(sums, images, group, REFERENCE_WEIGHT_FLOOR)
         resolution = _resolution_angstrom(halves.fsc, shared_radius(model, poses))
-        density, difference = density.filtered(halves.weights), states.differences[index]
+        density = density.filtered(halves.weights)
+        difference = on_grid(states.differences[index], density.grid)
         classes.append(Class3d(float(share), group, density, difference, halves.fsc, resolution))
     return tuple(classes)
 

@@ -17,6 +17,7 @@ from scipy import fft, ndimage
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map
 from cryorient.geometry import point_group
+from cryorient.imaging import Grid
 from cryorient.maps.projection import compact, padded_transform
 from cryorient.maps.shells import shell_products, shell_sizes, transform_of
 from cryorient.maps.volume import Map, fourier_radii
@@ -27,9 +28,9 @@ from cryorient.refinement.residuals import Residuals, Scores
 
 WEIGHT_FLOOR = 0.5  # of a shell's mean weight, so that rare views add little noise
 BAND_RATIO, NARROWEST_BAND = 1.5, 4  # as in `denoise`, but wider: differences have less signal
-SLOPE = 0.75  # a typical difference's amplitude, over that of the noise, falls as this power of k
+SLOPE = 1.0  # a typical difference's amplitude, over that of the noise, falls as this power of k
 ENVELOPE_BLUR = 1.5  # voxels, which are half the band's resolution
-THRESHOLD = 1.5  # noise variances, above which a place's energy counts as signal
+THRESHOLD = 1.25  # noise variances, above which a place's energy counts as signal
 ENVELOPE_FLOOR = 0.05  # of its mean, which all of the mask has
 LEAST_SIGNAL = 0.02  # of the best band's, so that no map vanishes before it has found anything
 PROBE = 0.1  # the noise that is added to measure a filter's degrees of freedom
@@ -83,7 +84,13 @@ class DifferenceMaps:
 
 def with_difference(density: Map, difference: Map) -> Map:
     """Their sum, on the grid of the first."""
-    return replace(density, density=density.density + difference.resampled(density.grid).density)
+    return replace(density, density=density.density + on_grid(difference, density.grid).density)
+
+
+def on_grid(density: Map, grid: Grid) -> Map:
+    """With the same Fourier transform, which sums over the voxels, and so the same projections."""
+    values = density.resampled(grid).density * np.float32(density.grid.box / grid.box) ** 3
+    return Map(values, grid.pixel_size_angstrom)
 
 
 def stacked_transforms(maps: Sequence[Map], radius: float) -> Array:

@@ -24,7 +24,10 @@ from cryorient.particles.sources import ImageSource
 from cryorient.refinement.difference_maps import DifferenceMaps, MapLearner
 from cryorient.refinement.residuals import Residuals, Scores
 
-COMPONENTS, ITERATIONS = 6, 8
+COMPONENTS = 6
+# A clear difference takes three to six iterations to emerge from a random start.
+ITERATIONS = (7, 14)  # the fewest, and the most while a map still grows or none has emerged
+GROWTH = 0.1  # of a map's signal-to-noise ratio, in one iteration
 HELD_OUT_FRACTION = 0.25
 WRONG_ANGLES_DEGREES = (50.0, 310.0)
 CONTROLS_HELD_OUT = 4  # wrong angles for each image that is held out, so that they add little error
@@ -110,13 +113,20 @@ def principal_maps(
     """At most so many, from a random start: those that the images which are held out confirm."""
     residuals, learnt, own = learner.residuals, learner.learnt, slice(1)
     maps = learner.learn(rng.standard_normal((len(residuals), count)), np.zeros((count, count)))
-    for _ in range(ITERATIONS):
-        found = measured(residuals, maps, learnt, rng, own)
+    found = measured(residuals, maps, learnt, rng, own)
+    for iteration in range(1, ITERATIONS[1] + 1):
         means, covariances = posterior_amplitudes(found.scores)
         maps = learner.learn(means, covariances[learnt].mean(axis=0), old=found.maps)
-    found = measured(residuals, maps, learnt, rng, own)
+        before, found = found.signal_to_noise, measured(residuals, maps, learnt, rng, own)
+        if iteration >= ITERATIONS[0] and _has_settled(before, found.signal_to_noise):
+            break
     is_confirmed = _confirmed(residuals, found.maps, ~learnt, rng)
     return found[is_confirmed | (np.arange(len(found)) < at_least)]
+
+
+def _has_settled(before: Array, now: Array) -> bool:
+    before, now = (np.sort(own[own > LEAST_SIGNAL_TO_NOISE]) for own in (before, now))
+    return 0 < len(now) == len(before) and bool((now < (1 + GROWTH) * before).all())
 
 
 def measured(
