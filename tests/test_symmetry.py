@@ -61,7 +61,9 @@ def test_particles_are_named_despite_junk_and_bad_centring(tmp_path, cli):
     by_group = {candidate["group"]: candidate for candidate in found["candidates"]}
     assert next(iter(by_group)) == "D3"
     assert max(by_group["ring"]["z"], by_group["noise"]["z"]) < -2.6
-    assert by_group["C3"]["verdict"] != "beats D3"
+    assert by_group["C3"]["verdict"] == "does not beat D3"
+    assert max(row["z"] or 0 for row in found["candidates"]) < 2.6
+    assert found["asymmetric_share"] == 0
     aligned = cryorient.read_map(tmp_path / "out/aligned.mrc")
     for operator in point_group("D3").operators:
         assert cryorient.fsc(aligned, aligned.turned(operator)).correlation > 0.95
@@ -73,6 +75,7 @@ def test_fine_asymmetry_in_particles_is_pseudo_symmetry(tmp_path):
     atoms = with_one_subunit_changed(molecule("C4"), 4, 3.0)
     found = cryorient.find_symmetry(picks(atoms, tmp_path, count=1200, snr=1.0))
     assert (found.group, found.pseudo_symmetry) == ("C1", "C4")
+    assert all(row.log_likelihood < 0 for row in found.candidates[1:] if row.z)
 
 
 def test_side_views_alone_cannot_tell(tmp_path):

@@ -132,7 +132,7 @@ def test_a_map_is_named_in_any_place(name, seed):
     group = point_group(name)
     density, turn, move = placed(generate_molecule(group, np.random.default_rng(seed)), seed, 64)
     found = cryorient.find_symmetry(density)
-    assume(found.group or found.self_rotation.ring_share < 0.99)
+    assume(found.group or found.self_rotation.ring_fraction < 0.99)
     assert found.group == name
     ours = found.rotation @ group.operators @ found.rotation.T
     identity = np.tile(np.eye(3), (len(group), 1, 1))

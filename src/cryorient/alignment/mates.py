@@ -7,7 +7,7 @@ from scipy import special
 
 from cryorient.alignment.engine import BatchSearch
 from cryorient.alignment.image_model import ImageModel
-from cryorient.alignment.likelihood import log_likelihood, products, projections
+from cryorient.alignment.likelihood import log_likelihood, projections
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
 from cryorient.compute.devices import CPU
@@ -41,7 +41,8 @@ class MateSearch:
         transform = model.references[index].transform
 
         def search(batch: FourierBatch) -> PosePosterior:
-            match, norm = self.products(transform, batch.on(CPU)).sum(axis=(3, 4))
+            match, norms = self.sums(transform, batch.on(CPU))
+            norm = norms.diagonal(axis1=1, axis2=2)
             scores = log_likelihood(match, norm, model.scale.mean)
             poses = WeightedPoses(
                 self.operators @ self.rotations[batch.rows, None],
@@ -54,8 +55,16 @@ class MateSearch:
 
         return search
 
-    def products(self, transform: Array, batch: FourierBatch) -> Array:
-        """(2, n, mates, tiles, 16) the terms of each mate's match and norm."""
+    def projections(self, transform: Array, batch: FourierBatch) -> Array:
+        """(n, mates, tiles, 16), less their mean: what has the group was subtracted already."""
         signal = projections(transform, batch, self.operators @ self.rotations[batch.rows, None])
-        signal -= signal.mean(axis=1, keepdims=True)  # what has the group was subtracted already
-        return products(batch, signal)
+        signal -= signal.mean(axis=1, keepdims=True)
+        return signal
+
+    def sums(self, transform: Array, batch: FourierBatch) -> tuple[Array, Array]:
+        """Each mate's match (n, mates), and the weighted products of mates (n, mates, mates)."""
+        count = len(batch)
+        signal = self.projections(transform, batch).reshape(count, len(self.operators), -1)
+        parts, data = signal.view(np.float32), batch.values.reshape(count, -1).view(np.float32)
+        weighted = parts * batch.weights.reshape(count, 1, -1).repeat(2, axis=2)
+        return (parts @ data[:, :, None])[:, :, 0], weighted @ parts.transpose(0, 2, 1)

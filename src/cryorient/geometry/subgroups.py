@@ -14,12 +14,18 @@ def maximal_subgroups(group: PointGroup) -> list[PointGroup]:
     inverse = (table == 0).argmax(axis=1)
     proper = [members for members in _subgroups(table) if len(members) < len(group)]
     found, seen = [], set[frozenset[int]]()
-    for members in sorted(proper, key=lambda own: (-len(own), sorted(own))):
+    for members in sorted(proper, key=_largest_first):
         if members not in seen and not any(members < other for other in proper):
             index = sorted(members)
             seen |= {frozenset(table[table[g, index], inverse[g]]) for g in range(len(group))}
             found.append(PointGroup(_name(group.operators[index]), group.operators[index]))
     return found
+
+
+def all_subgroups(group: PointGroup) -> list[tuple[PointGroup, list[int]]]:
+    """Largest first, on the group's axes, each with the numbers of its operators in the group."""
+    indices = map(sorted, sorted(_subgroups(_products(group.operators)), key=_largest_first))
+    return [(PointGroup(_name(group.operators[i]), group.operators[i]), i) for i in indices]
 
 
 @cache
@@ -44,6 +50,10 @@ def rotation_axes(operators: Array) -> list[tuple[int, Array]]:
 @cache
 def _names_of_maximal(name: str) -> set[str]:
     return {subgroup.name for subgroup in maximal_subgroups(point_group(name))}
+
+
+def _largest_first(members: frozenset[int]) -> tuple[int, list[int]]:
+    return -len(members), sorted(members)
 
 
 def _name(operators: Array) -> str:

@@ -5,9 +5,10 @@ disagree, the next take larger batches, and the last start from maps with high s
 smooth shells and rings give a run in C1 too little to hold on to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,16 +27,20 @@ from cryorient.initial_model.abinitio import (
     maximise,
     particle_weights,
 )
+from cryorient.initial_model.mixture import memberships, two_maps
 from cryorient.initial_model.sample import Sample
-from cryorient.maps.molecule_extent import Subject
+from cryorient.maps.molecule_extent import CroppedMolecule
 from cryorient.maps.self_rotation import Fit, SelfRotation
 from cryorient.maps.volume import Map
+from cryorient.particles import Particles
 
 C1 = point_group("C1")
 FIRST_FRACTION, ROUNDS, BATCH = 0.4, 70, 200
 FINAL_ITERATIONS = final_iterations(4, 1000)
 # A map suggests the largest group that scores this, and nearly as well as the best group.
 SUGGESTIVE, NEARLY_BEST = 0.4, 0.75
+# A blend of two molecules scores about 0.5 at most, and one molecule 0.8 or more.
+UNMIXED = 0.75
 # Two maps are equally good if neither gains this fraction more than the other over noise.
 NEARLY_EQUAL = 0.05
 SAME_POSE_DEGREES, SAME_POSE_FRACTION = 20, 0.6
@@ -63,9 +68,7 @@ class Run:
 
     @cached_property
     def self_rotation(self) -> SelfRotation:
-        subject = Subject.of(self.model.density)
-        zoom = subject.cropped.grid.side_angstrom / self.model.density.grid.side_angstrom
-        return SelfRotation(subject, self.sample.radius * zoom)
+        return self_rotation_of(self.model.density, self.sample.radius)
 
     @property
     def suggestion(self) -> Fit | None:
@@ -100,6 +103,14 @@ class Run:
         return _same_pose_fraction(self.held_out, other.held_out) > SAME_POSE_FRACTION
 
 
+class Kinds(NamedTuple):
+    """The commoner kind of particle in a mixture, the rarer one's map, and its fraction."""
+
+    commoner: Particles
+    rarer: Run
+    rarer_fraction: float
+
+
 @dataclass(frozen=True)
 class Searcher:
     """Fits models to the sample's training rows, and scores them on the rest."""
@@ -107,12 +118,16 @@ class Searcher:
     sample: Sample
     seed: int
 
+    @cached_property
+    def first_runs(self) -> list[Run]:
+        """Two independent runs in C1, the better first."""
+        return sorted(self._two_more(self._fresh, [], 0), key=lambda run: -run.gain)
+
     def run_in_c1(self) -> tuple[Run, str | None]:
         """The best run in C1, and what casts doubt on it, if anything does."""
-        runs: list[Run] = []
-        for stage, attempt in enumerate((self._fresh, self._fresh, self._released)):
-            with progress("Making maps with no reference", len(self.sample)):
-                runs += parallel_map(partial(attempt, runs), [(stage, 0), (stage, 1)])
+        runs = list(self.first_runs)
+        for stage, attempt in enumerate((None, self._fresh, self._released)):
+            runs += self._two_more(attempt, runs, stage) if attempt else []
             runs.sort(key=lambda run: -run.gain)
             good = [run for run in runs if run.gain >= (1 - NEARLY_EQUAL) * runs[0].gain]
             covered = [run for run in good if run.is_covered and not run.is_warped_ring]
@@ -123,6 +138,24 @@ class Searcher:
         if covered or not good:
             return (covered or runs)[0], "independent runs did not find the same map"
         return runs[0], "the images show too narrow a range of views"
+
+    def two_kinds(self) -> Kinds | None:
+        """The sample's particles split in two, if two maps explain them clearly better than one."""
+        sample, best = self.sample, self.first_runs[0]
+        if best.suggestion and best.suggestion.score > UNMIXED:
+            return None
+        rounds = frequency_marching(FIRST_FRACTION, ROUNDS, 3 * BATCH // 2) + FINAL_ITERATIONS[:2]
+        with progress("Looking for two kinds of particle", len(sample)):
+            models = two_maps(sample, rounds, np.random.default_rng([self.seed, 2]))
+            runs = parallel_map(self.scored, models)
+        mixed = PosePosterior.mixture([run.held_out for run in runs], np.ones(2), 1)
+        if log_likelihoods(mixed).mean() < (1 + NEARLY_EQUAL) * abs(best.gain):
+            return None
+        rows = np.arange(len(sample))
+        members = memberships([model.posterior(sample, rows, self.seed) for model in models]) > 0.5
+        counts = members.sum(axis=1)
+        fraction, rarer = float(counts.min() / max(counts.sum(), 1)), runs[1 - counts.argmax()]
+        return Kinds(sample.particles[rows[members[counts.argmax()]]], rarer, fraction)
 
     def imposed(self, run: Run, group: PointGroup, frame: Array) -> Run:
         """Refine a run's map under a group whose axes a frame (3, 3) takes to the map's."""
@@ -144,6 +177,12 @@ class Searcher:
             self.sample, model, model.posterior(self.sample, self.sample.held_out, self.seed)
         )
 
+    def _two_more(
+        self, attempt: Callable[[list[Run], tuple[int, int]], Run], earlier: list[Run], stage: int
+    ) -> list[Run]:
+        with progress("Making maps with no reference", len(self.sample)):
+            return parallel_map(partial(attempt, earlier), [(stage, 0), (stage, 1)])
+
     def _fresh(self, earlier: list[Run], key: tuple[int, int]) -> Run:
         batch = 2 * BATCH if earlier else BATCH
         rounds = frequency_marching(FIRST_FRACTION, ROUNDS, batch) + FINAL_ITERATIONS
@@ -156,7 +195,7 @@ class Searcher:
         run = earlier[key[1]]
         rounds = frequency_marching(0.65, 24, BATCH)
         models = [self.fit(point_group(name), rounds, (*key, n)) for name in "TOI" for n in (0, 1)]
-        if run.self_rotation.ring_share > RING_LIKE:
+        if run.self_rotation.ring_fraction > RING_LIKE:
             ring = run.model.density.turned(run.self_rotation.ring_frame)
             rounds = frequency_marching(1, 10, BATCH)
             models += [self.fit(point_group(f"C{n}"), rounds, key, ring) for n in RING_FOLDS]
@@ -168,6 +207,13 @@ class Searcher:
                 C1, frequency_marching(1, 12, 4 * BATCH) + FINAL_ITERATIONS, key, settled.density
             )
         )
+
+
+def self_rotation_of(density: Map, radius: float) -> SelfRotation:
+    """Out to a radius in the Fourier pixels of the whole map."""
+    molecule = CroppedMolecule.of(density)
+    zoom = molecule.cropped.grid.side_angstrom / density.grid.side_angstrom
+    return SelfRotation(molecule, radius * zoom)
 
 
 def _same_pose_fraction(first: PosePosterior, second: PosePosterior) -> float:

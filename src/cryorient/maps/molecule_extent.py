@@ -1,4 +1,4 @@
-"""A map made ready for turning: centred, cropped to its molecule, and sampled on rings."""
+"""A map made ready for self-rotation: centred, cropped to its molecule, and sampled on rings."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from cryorient.maps.shells import shell_products, shell_sizes, transform_of
 from cryorient.maps.volume import Map
 
 LOCATING_BOX, LARGEST_BOX = 48, 128
-# The molecule is what stands clear of the noise, by a level within these shares of its peak.
+# The molecule is what stands clear of the noise, by a level within these fractions of its peak.
 NOISE_SIGMAS, THRESHOLDS = 5.0, (0.04, 0.3)
 SIDE_PER_DIAMETER = 1.5
 FEWEST_SOLVENT_VOXELS = 200
@@ -29,7 +29,7 @@ class Rings:
 
     Attributes:
         points: (tiles, 3, 16), ring after ring.
-        radii: (shells,) in cycles a box.
+        radii: (shells,) in Fourier pixels.
         in_shell: (rings, shells) takes ring means to shell means.
     """
 
@@ -39,7 +39,7 @@ class Rings:
 
     @classmethod
     def on(cls, radii: Array, azimuths: int, spacing: Array | float) -> "Rings":
-        """16 divides `azimuths`. Rings are `spacing` cycles a box apart along a meridian."""
+        """16 divides `azimuths`. Rings are `spacing` Fourier pixels apart along a meridian."""
         counts = np.ceil(np.pi / 2 * radii / spacing).astype(int)
         shell = np.repeat(np.arange(len(radii)), counts)
         polar = np.concatenate([(np.arange(n) + 0.5) * np.pi / 2 / n for n in counts])[:, None]
@@ -52,7 +52,7 @@ class Rings:
 
 
 @dataclass(frozen=True)
-class Subject:
+class CroppedMolecule:
     """A map, cropped around its molecule.
 
     Attributes:
@@ -66,7 +66,7 @@ class Subject:
     whole_side_angstrom: float
 
     @classmethod
-    def of(cls, density: Map, like: "Subject | None" = None) -> "Subject":
+    def of(cls, density: Map, like: "CroppedMolecule | None" = None) -> "CroppedMolecule":
         """Find the molecule, or take it to be where that of `like` is."""
         pixel = density.pixel_size_angstrom
         if like is None:
@@ -96,7 +96,7 @@ class Subject:
         )
 
     def sample(self, rings: Rings, frames: Array, centre: Array | None = None) -> Array:
-        """(n, rings, azimuths) the transform about a centre, on rings turned by n frames."""
+        """(n, rings, azimuths) the transform about a centre, on rings rotated by n frames."""
         values = slices(self.transform, frames, rings.points)
         offsets = ((self.centre if centre is None else centre) @ frames).astype(np.float32)
         phases = np.tensordot(2 * np.pi * offsets, rings.points, (1, 1))

@@ -1,7 +1,8 @@
 """Find the axes on which a map best fits each point group.
 
 Around a true n-fold axis, the transform has only angular orders that n divides. Order 0 is the
-same whatever the turn, so it is no evidence and is left out.
+same under any rotation about the axis, so it is no evidence and is left out. This is the
+self-rotation function (Rossmann and Blow 1962), by angular order.
 """
 
 import math
@@ -16,16 +17,16 @@ from scipy.spatial.transform import Rotation
 from cryorient.arrays import Array
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.geometry import PointGroup, healpix_views, point_group, rotations_from_views
-from cryorient.maps.molecule_extent import SIDE_PER_DIAMETER, Rings, Subject
+from cryorient.maps.molecule_extent import SIDE_PER_DIAMETER, CroppedMolecule, Rings
 
 HIGHEST_FOLD = 32
 AZIMUTHS = 96
-# In cycles a diameter. Below the first, anything looks like an ellipsoid.
+# In periods across the molecule. Below the first, anything looks like an ellipsoid.
 LOWEST, HIGHEST = 2.5, 12.0
 AXES_TRIED, MOST_POLISHED = 3, 16
 PROMISING = 0.2
 NEARLY_SMOOTH, FINE_FOLD = 0.85, 8
-SAME_AXIS, TURN_DEGREES = math.cos(math.radians(14)), 3
+SAME_AXIS, AZIMUTH_STEP_DEGREES = math.cos(math.radians(14)), 3
 AXES_PER_TASK = 64
 POLYHEDRAL = ("T", "O", "I")
 GROUPS = (
@@ -36,11 +37,11 @@ GROUPS = (
 
 @dataclass(frozen=True)
 class Fit:
-    """A group placed in a subject.
+    """A group placed in a molecule.
 
     Attributes:
         frame: (3, 3) takes RELION's axes for the group to those of the map.
-        centre: (3,) as `Subject.centre`.
+        centre: (3,) as `CroppedMolecule.centre`.
         score: the lowest correlation of the map's features with those of a symmetry mate.
     """
 
@@ -51,25 +52,25 @@ class Fit:
 
 
 class SelfRotation:
-    """How the power of a subject, out to a radius in cycles a box, varies around every axis.
+    """How the power of a molecule, out to a radius in Fourier pixels, varies around every axis.
 
     Attributes:
         axes: (n, 3) over a hemisphere.
-        power: (n, orders) as shares of all that is not spherical.
+        power: (n, orders) as fractions of all that is not spherical.
         ring_frame: (3, 3) with z on the axis about which the map is most like a smooth ring,
-        ring_share: and the share of that power which such a ring has too.
+        ring_fraction: and the fraction of that power which such a ring has too.
     """
 
-    def __init__(self, subject: Subject, radius: float) -> None:
-        self.subject = subject
+    def __init__(self, molecule: CroppedMolecule, radius: float) -> None:
+        self.molecule = molecule
         top = min(radius, HIGHEST * SIDE_PER_DIAMETER)
         self._set_band(top)
         views = healpix_views(math.ceil(0.75 * top))
         self.axes = views[: len(views) // 2 + math.ceil(1.5 * top)]
         self.power = self._scan()
         self.ring_frame = self._polish_ring(self.axes[self.power[:, 0].argmax()])
-        self.ring_share = float(self._power(self.ring_frame[None])[0, 0])
-        if self.ring_share > NEARLY_SMOOTH and radius > top:  # its subunits may be finer
+        self.ring_fraction = float(self._power(self.ring_frame[None])[0, 0])
+        if self.ring_fraction > NEARLY_SMOOTH and radius > top:  # its subunits may be finer
             self._set_band(min(radius, 2 * top))
             self.power = self._scan()
         # The features of a thin ring show only very near its axis.
@@ -79,12 +80,12 @@ class SelfRotation:
     def is_warped_ring(self, group: PointGroup, smooth: float = NEARLY_SMOOTH) -> bool:
         """Whether a group is only the broad waves of a ring whose subunits are too fine to see."""
         is_low = group.name[0] in "CD" and int(group.name[1:]) < FINE_FOLD
-        return is_low and self.ring_share > smooth
+        return is_low and self.ring_fraction > smooth
 
     def correlations(self, fold: int) -> Array:
-        """(n,) the mean correlation of the features under the turns of an n-fold on each axis."""
-        share = self.power[:, fold::fold].sum(axis=1) / self.power[:, 1:].sum(axis=1)
-        return (fold * share - 1) / (fold - 1)
+        """(n,) the features' mean correlation under the rotations of an n-fold on each axis."""
+        fraction = self.power[:, fold::fold].sum(axis=1) / self.power[:, 1:].sum(axis=1)
+        return (fold * fraction - 1) / (fold - 1)
 
     @cached_property
     def fits(self) -> list[Fit]:
@@ -108,13 +109,15 @@ class SelfRotation:
             axis = self.axes[scores.argmax()]
             scores = np.where(np.abs(self.axes @ axis) > SAME_AXIS, -1, scores)
             frame = rotations_from_views(axis)
-            if len(tilting):  # an operator that moves z settles the turn about it
+            if len(tilting):  # an operator that moves z fixes the azimuth
                 period = (180 if group.name[0] == "D" else 360) / fold
-                turns = np.linspace(0, period, math.ceil(period / TURN_DEGREES) + 3, endpoint=False)
-                frames = rotations_from_views(axis, turns)
-                own, mates = (self._features(group, frames @ s) for s in (np.eye(3), tilting[0]))
-                frame = frames[(own * mates.conj()).real.sum(axis=1).argmax()]
-            fits.append(self._scored(group, frame, self.subject.centre))
+                azimuths = np.linspace(
+                    0, period, math.ceil(period / AZIMUTH_STEP_DEGREES) + 3, endpoint=False
+                )
+                frames = rotations_from_views(axis, azimuths)
+                first, mates = (self._features(group, frames @ s) for s in (np.eye(3), tilting[0]))
+                frame = frames[(first * mates.conj()).real.sum(axis=1).argmax()]
+            fits.append(self._scored(group, frame, self.molecule.centre))
         return max(fits, key=lambda fit: fit.score)
 
     def polish(self, fit: Fit) -> Fit:
@@ -122,16 +125,18 @@ class SelfRotation:
         operators = np.concatenate([group.operators[::stride], group.operators[[1, -1]]])
 
         def moved(change: Array) -> tuple[Array, Array]:
-            turn = Rotation.from_rotvec(change[:3]).as_matrix()
-            return fit.frame @ turn, fit.centre + change[3:] / 4
+            rotation = Rotation.from_rotvec(change[:3]).as_matrix()
+            return fit.frame @ rotation, fit.centre + change[3:] / 4
 
         def differences(change: Array) -> Array:
             frame, centre = moved(change)
-            values = self.subject.sample(self.rings, frame @ operators, centre)[:, :, ::2]
+            values = self.molecule.sample(self.rings, frame @ operators, centre)[:, :, ::2]
             return ((values - values.mean(axis=0)) * self._weights).view(np.float32).ravel()
 
         polished = self._scored(group, *moved(_least_squares(differences, 6)))
-        return max(self._scored(group, fit.frame, fit.centre), polished, key=lambda own: own.score)
+        return max(
+            self._scored(group, fit.frame, fit.centre), polished, key=lambda each: each.score
+        )
 
     def _set_band(self, top: float) -> None:
         radii = np.arange(min(LOWEST * SIDE_PER_DIAMETER, top / 2), top + 0.01, 1.3)
@@ -159,11 +164,11 @@ class SelfRotation:
         return Fit(group, frame, centre, float((mates @ mates[0].conj()).real.min()))
 
     def _features(self, group: PointGroup, frames: Array, centre: Array | None = None) -> Array:
-        values = self.subject.sample(self.rings, frames, centre)
+        values = self.molecule.sample(self.rings, frames, centre)
         return (features_of(values, self.rings, group) * self._weights).reshape(len(frames), -1)
 
     def _power(self, frames: Array) -> Array:
-        values = without_sphere(self.subject.sample(self.rings, frames), self.rings)
+        values = without_sphere(self.molecule.sample(self.rings, frames), self.rings)
         series = fft.fft(values * self._weights, overwrite_x=True)
         power = (series.real**2 + series.imag**2).sum(axis=1, dtype=float) + 1e-30
         power[:, 1 : AZIMUTHS // 2] += power[:, : AZIMUTHS // 2 : -1]

@@ -1,8 +1,9 @@
 """Name the point group of particles, by the likelihood of images that no model was fitted to.
 
-Maps made in C1 suggest groups. Each is imposed and refined, and the largest that explains the
-held-out images about as well as any model does leads. It must beat noise, a smooth ring and every
-rival. Last, it is relaxed to its subgroups at full resolution, and gives way to any that beats it.
+Of two kinds of particle, the commoner is kept. Its maps in C1 suggest groups. Each is imposed and
+refined, and the largest that explains the held-out images about as well as any model does leads. It
+must beat noise, a smooth ring and every rival. Last, it is relaxed at full resolution, and gives
+way to a subgroup if most particles share a feature that breaks it.
 """
 
 from dataclasses import replace
@@ -14,9 +15,7 @@ from cryorient.compute.threads import parallel_map
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import contains
 from cryorient.initial_model.sample import NothingToMap, draw_sample
-from cryorient.initial_model.searching import Run, Searcher
-from cryorient.maps.molecule_extent import Subject
-from cryorient.maps.self_rotation import SelfRotation
+from cryorient.initial_model.searching import SUGGESTIVE, Kinds, Run, Searcher, self_rotation_of
 from cryorient.particles import Particles
 from cryorient.refinement.maximisation import NoAgreementError
 from cryorient.symmetry.from_map import pseudo_symmetry
@@ -32,49 +31,72 @@ RIVALS, WORTH_IMPOSING = (2, 6), 0.15
 RING = point_group("C64")
 # A group leads if it loses less than this fraction of what the best model gains over a ring.
 SLACK = 0.1
+# A map in C1 can take on one shape of a soft molecule. So a larger group that scores this in its
+# self-rotation may lose more, and it is left to the subgroup test, which allows for strain.
+SOFT_SCORE, SOFT_SLACK = 0.35, 0.5
 
 
-def symmetry_of_particles(particles: Particles, seed: int) -> Symmetry:
+def symmetry_of_particles(
+    particles: Particles, seed: int, *, with_class_averages: bool = False
+) -> Symmetry:
     """No pose, origin or symmetry that comes with the particles is read."""
     try:
-        sample = draw_sample(particles, seed)
+        searcher = whole = Searcher(draw_sample(particles, seed), seed)
+        if kinds := whole.two_kinds():
+            searcher = Searcher(draw_sample(kinds.commoner, seed), seed)
     except NothingToMap as reason:
         return Symmetry(None, str(reason))
-    searcher = Searcher(sample, seed)
-    free, doubt = searcher.run_in_c1()
+    result = _of_one_kind(searcher)
+    if with_class_averages:
+        result = replace(result, class_averages=whole.sample.class_averages(seed))
+    return _with_rarer_kind(result, kinds) if kinds else result
+
+
+def _with_rarer_kind(result: Symmetry, kinds: Kinds) -> Symmetry:
+    """The particles that were set aside count as asymmetric if their map lacks the group."""
+    rarer, fraction = kinds.rarer_fraction, result.asymmetric_share
+    if result.group and fraction is not None:
+        lacks_it = kinds.rarer.self_rotation.scores.get(result.group, 1) < SUGGESTIVE
+        fraction = round((1 - rarer) * fraction + rarer * lacks_it, 2)
+    reason = f"{result.reason}; another kind of particle, {rarer:.0%} of them, was set aside"
+    return replace(result, reason=reason, asymmetric_share=fraction)
+
+
+def _of_one_kind(searcher: Searcher) -> Symmetry:
+    sample = searcher.sample
+    in_c1, doubt = searcher.run_in_c1()
     with progress("Imposing the likeliest groups", len(sample)):
-        runs, ring = _imposed_runs(searcher, free)
+        runs, ring = _imposed_runs(searcher, in_c1)
     leader = _leader(runs, ring)
     candidates, unbeaten = _compare(leader, runs, ring)
     result = Symmetry(
         None,
         doubt or unbeaten or "the images show too little detail to test a group",
         candidates=candidates,
-        aligned=free.model.density,
+        aligned=in_c1.model.density,
         particles_fitted=len(sample.training),
         particles_held_out=len(sample.held_out),
-        self_rotation=free.self_rotation,
-        class_averages=sample.class_averages(seed),
+        self_rotation=in_c1.self_rotation,
     )
     if doubt or unbeaten:
         return result
     try:
-        tested = relax_to_subgroups(sample, leader, seed)
+        tested = relax_to_subgroups(leader, searcher.seed)
     except NoAgreementError:
         return result
-    return _named(result, tested, leader) if tested else result
+    return _named(result, tested, leader, in_c1) if tested else result
 
 
-def _imposed_runs(searcher: Searcher, free: Run) -> tuple[list[Run], Run]:
+def _imposed_runs(searcher: Searcher, in_c1: Run) -> tuple[list[Run], Run]:
     """The run in C1 and the likeliest groups, and a ring. Relaxation covers clear subgroups."""
-    fits = free.self_rotation.fits
-    first = free.suggestion or fits[0]
+    fits = in_c1.self_rotation.fits
+    first = in_c1.suggestion or fits[0]
     others = [fit for fit in fits if not contains(first.group.name, fit.group.name)]
     others = others[: np.clip(sum(fit.score > WORTH_IMPOSING for fit in others), *RIVALS)]
     jobs = [(fit.group, fit.frame) for fit in (first, *others)]
-    jobs.append((RING, free.self_rotation.ring_frame))
-    *runs, ring = parallel_map(lambda job: searcher.imposed(free, *job), jobs)
-    return [free, *runs], ring
+    jobs.append((RING, in_c1.self_rotation.ring_frame))
+    *runs, ring = parallel_map(lambda job: searcher.imposed(in_c1, *job), jobs)
+    return [in_c1, *runs], ring
 
 
 def _leader(runs: list[Run], ring: Run) -> Run:
@@ -83,11 +105,12 @@ def _leader(runs: list[Run], ring: Run) -> Run:
     A grid of poses flatters maps with more freedom, so subgroups must win later, on precise poses.
     """
     best, suggestion = max(runs, key=lambda run: run.gain), runs[0].suggestion
-    allowed = SLACK * max(best.gain - ring.gain, 0)
+    features, scores = max(best.gain - ring.gain, 0), runs[0].self_rotation.scores
+    slack = {name: SOFT_SLACK for name, score in scores.items() if score > SOFT_SCORE}
     close = [
         run
         for run in runs
-        if best.gain - run.gain <= allowed
+        if best.gain - run.gain <= slack.get(run.model.group.name, SLACK) * features
         or z_score(best.log_likelihoods - run.log_likelihoods) < Z_AT_ONE_PERCENT
         or (suggestion and run.model.group == suggestion.group)
     ]
@@ -105,8 +128,10 @@ def _compare(leader: Run, runs: list[Run], ring: Run) -> tuple[list[Candidate], 
         differences = values - leader.log_likelihoods
         z = z_score(differences)
         if other not in ("ring", "noise") and contains(name, other):
-            verdict = "a subgroup"
-        elif z < -Z_AT_ONE_PERCENT:
+            # Its margin on a grid of poses, against a rigid map, decides nothing.
+            candidates.append(Candidate(other, "a subgroup", scores.get(other)))
+            continue
+        if z < -Z_AT_ONE_PERCENT:
             verdict = "rejected"
         else:
             verdict = "not rejected"
@@ -115,38 +140,63 @@ def _compare(leader: Run, runs: list[Run], ring: Run) -> tuple[list[Candidate], 
         candidates.append(
             Candidate(other, verdict, scores.get(other), float(differences.mean()), z)
         )
-    candidates.sort(key=lambda candidate: -(candidate.log_likelihood or 0))
+    candidates.sort(key=_by_margin)
     return [Candidate(name, "leads", scores.get(name), 0.0), *candidates], doubt
 
 
-def _named(result: Symmetry, tested: SubgroupTest, leader: Run) -> Symmetry:
-    name, led = tested.group.name, leader.model.group.name
-    density, subject = tested.density, Subject.of(tested.density)
-    zoom = subject.cropped.grid.side_angstrom / density.grid.side_angstrom
-    rotation = SelfRotation(subject, leader.sample.radius * zoom)
+def _named(result: Symmetry, tested: SubgroupTest, leader: Run, in_c1: Run) -> Symmetry:
+    name, led, density = tested.group.name, leader.model.group.name, tested.density
+    rotation = self_rotation_of(density, leader.sample.radius)
     pseudo = pseudo_symmetry(rotation, name)
     pseudo_name = pseudo.group.name if pseudo else None
-    if name == "C1" and pseudo:
-        density = density.turned(pseudo.frame)
-    elif name not in ("C1", led):
-        density = density.turned(rotation.polish(rotation.fit(point_group(name))).frame)
-    verdict = "named" if name == led else "pseudo-symmetry" if pseudo_name == led else "rejected"
-    first, *others = result.candidates
-    scores = result.self_rotation.scores if result.self_rotation else {}
-    relaxed = {candidate.group for candidate in tested.candidates}
-    candidates = [
-        replace(first, verdict=verdict),
-        *(replace(own, self_rotation=scores.get(own.group)) for own in tested.candidates),
-        *(own for own in others if own.group not in relaxed),
+    frame = next((f.frame for f in in_c1.self_rotation.fits if f.group.name == led), np.eye(3))
+    if name == "C1":
+        placed = pseudo
+    else:
+        placed = None if name == led else rotation.polish(rotation.fit(point_group(name)))
+    if placed:
+        density, frame = density.turned(placed.frame), frame @ placed.frame
+
+    scores = in_c1.self_rotation.scores
+    retested = {candidate.group for candidate in tested.candidates} | {name}
+    others = [
+        *(replace(row, self_rotation=scores.get(row.group)) for row in tested.candidates),
+        *(
+            row
+            for row in result.candidates
+            if row.group not in retested and (row.z is not None or contains(name, row.group))
+        ),
     ]
-    candidates.sort(key=lambda own: (own.group != name, -(own.log_likelihood or 0)))
+    others = [
+        replace(row, verdict="pseudo-symmetry") if row.group == pseudo_name else row
+        for row in others
+    ]
+    first = Candidate(name, "leads" if tested.doubt else "named", scores.get(name), 0.0)
+    result = replace(result, candidates=[first, *sorted(others, key=_by_margin)])
+    if tested.doubt:
+        return replace(result, reason=tested.doubt)
     return replace(
         result,
         group=name,
-        reason="it beats every rival on the held-out images, and no subgroup beats it",
+        reason=_reason(tested, led),
         resolution_angstrom=1 / tested.frequency,
         pseudo_symmetry=pseudo_name,
-        candidates=candidates,
+        asymmetric_share=tested.asymmetric_fraction,
         aligned=density,
+        self_rotation_frame=frame,
         mate_correlations=tested.mate_correlations,
     )
+
+
+def _reason(tested: SubgroupTest, led: str) -> str:
+    if tested.group.name != led:
+        reason = f"most of the held-out images share a feature that breaks {led}"
+    else:
+        reason = "it beats every rival on the held-out images"
+    if tested.asymmetric_fraction:
+        return f"{reason}, and only a minority of the particles break it"
+    return reason if len(tested.group) == 1 else f"{reason}, and no subgroup beats it"
+
+
+def _by_margin(candidate: Candidate) -> float:
+    return -(candidate.log_likelihood or 0)

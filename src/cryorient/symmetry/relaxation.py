@@ -2,16 +2,19 @@
 
 Under the group each image has a precise pose, known up to its symmetry mates. Under a subgroup the
 map gains an asymmetric part, and the mates differ. That part is learnt by expectation-maximisation
-over the mates alone, and then has to improve the likelihood of the images that were left out.
+over the mates alone, which is symmetry relaxation (Ilca and others 2019). The images that were left
+out then say how many particles have it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import ndimage, special
 
 from cryorient.alignment.engine import align
 from cryorient.alignment.image_model import ImageModel, Reference
+from cryorient.alignment.junk import particle_fraction, particle_probabilities
 from cryorient.alignment.likelihood import (
     ScalePrior,
     likeliest_scale,
@@ -23,7 +26,7 @@ from cryorient.alignment.likelihood import (
 from cryorient.alignment.mates import MateSearch
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
-from cryorient.compute.threads import evenly, parallel_map, pieces, split
+from cryorient.compute.threads import evenly, joined, parallel_map, pieces, split
 from cryorient.geometry import PointGroup, Poses
 from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.initial_model.abinitio import sphere_mask
@@ -35,13 +38,22 @@ from cryorient.reconstruction.accumulator import grid_holding
 from cryorient.reconstruction.backprojection import backproject_batch
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 from cryorient.refinement.model import FEWEST_SHELLS, LikelihoodModel
+from cryorient.symmetry.amplitudes import Accounts, Amplitudes
+from cryorient.symmetry.strain import fit_strain
 from cryorient.symmetry.tolerance import Asymmetry
 
 IMAGES_PER_TASK = 64
-# In cycles across the particle. Below the first lie neighbours and gradients in the ice, which
+# In periods across the particle. Below the first lie neighbours and gradients in the ice, which
 # mates could model. Most rounds stop at the second, since they only have to find a start.
 LOWEST, STARTING_BAND = 2.0, 9.0
 STARTING_ROUNDS, FINAL_ROUNDS = 14, 2
+# The last rounds count each image by its chance of having the part, so a minority is not diluted.
+WEIGHTED_ROUNDS = 5
+# These bound the time for a large group: images times mates in a round, and the most mates that are
+# followed to the full resolution.
+POSES_PER_ROUND, MATES_IN_FULL = 48_000, 12
+LEAST_WEIGHT = 0.1  # over the likeliest's, of a mate that is inserted in the last round
+STRAIN_STEPS = 2  # a strain of 5% moves the edge of a molecule too far for one linear step
 # While it is learnt, the asymmetric part is scaled to add at least this to an image's likelihood.
 LEAST_SIGNAL = 4.0
 # The fraction of the map's power that it is expected to have.
@@ -53,21 +65,23 @@ DETECTABLE_SIGNAL = 4.0
 
 @dataclass(frozen=True)
 class Relaxed:
-    """A subgroup's model.
+    """An asymmetric part that keeps a subgroup, and what the held-out images make of it.
 
     Attributes:
-        gains: (held out,) its log-likelihood over that of the group.
-        rotations: (n, 3, 3) each image's likeliest mate.
+        asymmetry: of the particles in the accounts' state.
+        correlations: (mates,) of the part with itself under each of the `mates` (mates, 3, 3).
     """
 
     subgroup: PointGroup
-    gains: Array
+    part: Reference
+    mates: Array
+    accounts: Accounts
     asymmetry: Asymmetry
-    rotations: Array
+    correlations: Array
 
 
 class Relaxation:
-    """What a model leaves unexplained in some rows, with their poses.
+    """What a model leaves unexplained in some rows, once each image's strain is fitted.
 
     `training` (rows,) marks those that the model was fitted to.
     """
@@ -81,7 +95,7 @@ class Relaxation:
         training: Array,
         sample: Sample,
     ) -> None:
-        self.model, self._rotations, self._training = model, poses.rotations, training
+        self.model, self._rotations, self._training = model, poses.rotations.copy(), training
         self._diameter, self._support = sample.diameter, sample.support
         fsc = model.fsc.clip(0, 0.999)
         self._signal_to_noise = 2 * fsc / (1 - fsc) / len(model.symmetry)  # of a map in C1
@@ -93,15 +107,18 @@ class Relaxation:
         transform = padded_transform(model.reference, self._radius)
 
         def subtract(piece: slice) -> tuple[FourierBatch, Array]:
-            batch = images.read(rows[piece]).centred(poses.origins_angstrom[piece])
-            signal = projections(transform, batch, poses.rotations[piece])
+            batch, fitted = images.read(rows[piece]), poses[piece]
+            for _ in range(STRAIN_STEPS if len(model.symmetry) > 1 else 0):
+                batch, fitted = fit_strain(transform, batch, fitted, model.scale)
+            batch, self._rotations[piece] = batch.centred(fitted.origins_angstrom), fitted.rotations
+            signal = projections(transform, batch, fitted.rotations)
             scales = likeliest_scale(*products(batch, signal).sum(axis=(2, 3)), model.scale)
             scales = scales.clip(0).astype(np.float32)
             left, scales = residuals(batch, signal, scales), scales[:, None, None]
             values = scales * left.values * (batch.disc.radii * self._diameter > LOWEST)
             left = left.with_planes(values, scales**2 * left.weights)
             moments = (1, signal.real, signal.real**2 + signal.imag**2)
-            return left, np.array([(left.weights * own).sum(axis=0) for own in moments], float)
+            return left, np.array([(left.weights * term).sum(axis=0) for term in moments], float)
 
         batches, sums = zip(
             *parallel_map(subtract, pieces(len(rows), IMAGES_PER_TASK)), strict=True
@@ -111,6 +128,9 @@ class Relaxation:
         self._precision, first, self._power = by_shell
         # By shell, the log-likelihood that an image owes to what is not spherical in the map.
         self._signal = self._power - first**2 / np.maximum(self._precision, 1e-30)
+
+    def __len__(self) -> int:
+        return len(self._rotations)
 
     def tested_frequency(self, fraction: float) -> float:
         """In 1/Å: the highest at which an asymmetric part with this much power would be found."""
@@ -123,27 +143,23 @@ class Relaxation:
     def relax(self, subgroup: PointGroup, rng: np.random.Generator) -> Relaxed:
         """`subgroup` is on the axes of the model's group."""
         mates = _coset_representatives(self.model.symmetry, subgroup)
-        search, count = MateSearch(self._rotations, mates), len(self._rotations)
-        training, held_out = np.flatnonzero(self._training), np.flatnonzero(~self._training)
-        start = min(STARTING_BAND / self._diameter, self._radius)
-        # Halves take turns, so that no round fits the noise of its own images again.
-        rounds = [(training[number % 2 :: 2], start) for number in range(STARTING_ROUNDS)]
-        at_random = Poses(rng.choice(mates, count) @ self._rotations, np.zeros((count, 2)))
-        part = self._reconstruct(training, WeightedPoses.of(at_random[training]), subgroup, start)
-        for rows, radius in rounds + [(training, self._radius)] * FINAL_ROUNDS:
-            probe = self._residuals.within(part.radius).read(evenly(rows, IMAGES_PER_TASK // 2))
-            signal = search.products(part.transform, probe)[1].sum(axis=(2, 3)).mean()
-            found = self._align(rows, part, search, np.sqrt(LEAST_SIGNAL / max(signal, 1e-12)))
-            part = self._reconstruct(rows, found.drawn(rng), subgroup, radius)
+        search = MateSearch(self._rotations, mates)
+        part = self._learn(subgroup, search, rng)
+        held_out = split(np.flatnonzero(~self._training), search.images_per_task)
+        batches = parallel_map(self._residuals.within(part.radius).read, held_out)
+        matches, norms = joined(parallel_map(partial(search.sums, part.transform), batches))
+        accounts = Amplitudes(matches, norms).accounts()
+        state = accounts.state
 
-        def explained_by_shell(rows: Array) -> Array:
-            batch = self._residuals.within(part.radius).read(rows)
-            match, norm = batch.disc.shell_sums(search.products(part.transform, batch))
-            gains = log_likelihood(match, norm, 1.0)
-            return np.einsum("nm,nms->s", special.softmax(gains.sum(axis=2), axis=1), gains)
+        def explained_by_shell(batch: FourierBatch) -> Array:
+            terms = products(batch, search.projections(part.transform, batch))
+            gains = log_likelihood(*batch.disc.shell_sums(terms), state.amplitude)
+            scores = gains.sum(axis=2) + special.logit(state.fraction) - np.log(len(mates))
+            chances = special.softmax(np.pad(scores, ((0, 0), (0, 1))), axis=1)[:, :-1]
+            return np.einsum("nm,nms->s", chances, gains)
 
-        parts = parallel_map(explained_by_shell, split(held_out, search.images_per_task))
-        broken = np.sum(parts, axis=0)[self._shells] / len(held_out)
+        explained = np.sum(parallel_map(explained_by_shell, batches), axis=0)
+        broken = explained[self._shells] / (state.fraction * len(matches))
         side, precision = self.model.grid.side_angstrom, np.maximum(self._precision, 1e-30)
         asymmetry = Asymmetry(
             np.arange(1, len(broken) + 1) / side,
@@ -152,8 +168,45 @@ class Relaxation:
             len(mates),
             self._diameter * side,
         )
-        found = self._align(np.arange(count), part, search, 1)
-        return Relaxed(subgroup, found.evidence[held_out], asymmetry, found.rotations[:, 0])
+        overlaps = norms[:, 0].sum(axis=0)  # the first mate is the identity
+        correlations = overlaps / max(overlaps[0], 1e-30)
+        return Relaxed(subgroup, part, mates, accounts, asymmetry, correlations)
+
+    def likeliest_rotations(self, relaxed: Relaxed) -> Array:
+        """(rows, 3, 3) each image's likeliest mate."""
+        search, rows = MateSearch(self._rotations, relaxed.mates), np.arange(len(self))
+        return self._align(rows, relaxed.part, search, 1).rotations[:, 0]
+
+    def _learn(
+        self, subgroup: PointGroup, search: MateSearch, rng: np.random.Generator
+    ) -> Reference:
+        """From the training rows, by stochastic EM from mates that are drawn at random."""
+        training, mates = np.flatnonzero(self._training), search.operators
+        start = min(STARTING_BAND / self._diameter, self._radius)
+        end = np.clip(self._radius * np.sqrt(MATES_IN_FULL / len(mates)), start, self._radius)
+        # Halves alternate, so that no round fits the noise of its own images again.
+        rounds = [(training[number % 2 :: 2], start) for number in range(STARTING_ROUNDS)]
+        rounds += [(training, end)] * FINAL_ROUNDS
+        rotations = rng.choice(mates, len(training)) @ self._rotations[training]
+        poses = WeightedPoses.of(Poses(rotations, np.zeros((len(training), 2))))
+        part = self._reconstruct(training, poses, subgroup, start)
+        for remaining, (rows, radius) in reversed(list(enumerate(reversed(rounds)))):
+            rows = evenly(rows, POSES_PER_ROUND // len(mates))
+            probe = self._residuals.within(part.radius).read(evenly(rows, IMAGES_PER_TASK // 2))
+            signal = search.sums(part.transform, probe)[1].diagonal(axis1=1, axis2=2).mean()
+            found = self._align(rows, part, search, np.sqrt(LEAST_SIGNAL / max(signal, 1e-12)))
+            if remaining:
+                poses = found.drawn(rng)
+            else:
+                poses = replace(
+                    found,
+                    weights=found.weights * (found.weights > LEAST_WEIGHT * found.weights[:, :1]),
+                )
+            if remaining < WEIGHTED_ROUNDS:
+                fraction = particle_fraction(found.evidence)
+                poses = poses.times(particle_probabilities(found.evidence, fraction))
+            part = self._reconstruct(rows, poses, subgroup, radius)
+        return part
 
     def _align(
         self, rows: Array, part: Reference, search: MateSearch, gain: float
@@ -191,6 +244,6 @@ def _coset_representatives(group: PointGroup, subgroup: PointGroup) -> Array:
     chosen: list[Array] = []
     for operator in group.operators:
         coset = subgroup.operators @ operator
-        if not any(np.abs(coset - own).max(axis=(1, 2)).min() < 1e-6 for own in chosen):
+        if not any(np.abs(coset - other).max(axis=(1, 2)).min() < 1e-6 for other in chosen):
             chosen.append(operator)
     return np.array(chosen)

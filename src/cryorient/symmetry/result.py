@@ -22,7 +22,7 @@ class Candidate:
         group: a point group, or "ring" or "noise" for the models that have no features.
         verdict: in a few words.
         self_rotation: the lowest correlation of the map's features with a symmetry mate's.
-        log_likelihood: of a held-out image, on average, less that under the leading model.
+        log_likelihood: of a held-out image, on average, less that under the first candidate.
         z: that difference in standard errors.
     """
 
@@ -41,12 +41,15 @@ class Symmetry:
         group: None for "cannot tell", and then `reason` says why.
         resolution_angstrom: how far the group was tested and held.
         pseudo_symmetry: a larger group that holds only at lower resolution.
+        asymmetric_share: the fraction of the particles in a state that breaks the group. None for a
+            map, and for "cannot tell".
         candidates: best first.
         aligned: the map on RELION's axes for the group, or failing that for the pseudo-symmetry.
         rotation, centre_angstrom: point x of `aligned` is point `rotation @ x + centre_angstrom` of
             the input map. From particles they are the identity and zero.
         in_angstrom: False for a map with no pixel size. Its lengths are nominal, and not written.
         particles_fitted, particles_held_out: how many of each, if the input was particles.
+        self_rotation_frame: takes the axes of `aligned` to those of `self_rotation`.
         mate_correlations: for some groups, frequencies in 1/Å and the correlations of their mates.
         class_averages: (classes, box, box) made with no reference and no symmetry.
     """
@@ -65,6 +68,16 @@ class Symmetry:
     self_rotation: SelfRotation | None = field(default=None, repr=False)
     mate_correlations: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
     class_averages: Array | None = field(default=None, repr=False)
+    asymmetric_share: float | None = None
+    self_rotation_frame: Array = field(default_factory=lambda: np.eye(3), repr=False)
+
+    def __repr__(self) -> str:
+        facts = [self.group or "cannot tell"]
+        if self.pseudo_symmetry:
+            facts.append(f"pseudo-{self.pseudo_symmetry}")
+        if self.asymmetric_share:
+            facts.append(f"{self.asymmetric_share:.0%} asymmetric")
+        return f"<symmetry: {', '.join(facts)}>"
 
     def axes(self) -> list[tuple[int, Array]]:
         """The fold and direction (x, y, z) of each axis, in the input map."""
@@ -81,6 +94,7 @@ class Symmetry:
             "reason": self.reason,
             "resolution_angstrom": self.resolution_angstrom if self.in_angstrom else None,
             "pseudo_symmetry": self.pseudo_symmetry,
+            "asymmetric_share": self.asymmetric_share,
             "candidates": list(map(asdict, self.candidates)),
             "axes": [{"fold": fold, "direction": axis.tolist()} for fold, axis in self.axes()],
             "centre_angstrom": self.centre_angstrom.tolist() if self.in_angstrom else None,

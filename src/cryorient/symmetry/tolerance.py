@@ -10,10 +10,10 @@ from cryorient.arrays import Array
 
 # Real assemblies depart from their group by up to 1 Å rms. That is no pseudo-symmetry.
 DEPARTURE_ANGSTROM = 1.1
-# In cycles a diameter. Any coarser, and most molecules look like an ellipsoid.
+# In periods across the particle. Any coarser, and most molecules look like an ellipsoid.
 COARSEST = 4.0
 MATES_ALIKE = 0.9
-# Shells are judged in running bands this wide, in cycles a diameter.
+# Shells are judged in running bands this wide, in periods across the particle.
 BAND_WIDTH = 3.0
 
 
@@ -34,20 +34,19 @@ class Asymmetry:
     diameter_angstrom: float
 
     @property
-    def shares(self) -> Array:
-        """(shells,) the broken share of the power, in running bands."""
+    def fractions(self) -> Array:
+        """(shells,) the broken fraction of the power, in running bands."""
         width = BAND_WIDTH / self.diameter_angstrom / (self.frequencies[1] - self.frequencies[0])
         running = partial(ndimage.uniform_filter1d, size=2 * round(width / 2) + 1, mode="nearest")
         whole = np.maximum(self.whole, 1e-9 * self.whole.max())
-        trend = np.exp(
-            running(np.log(whole))
-        )  # or the first shell of a band would outweigh the rest
+        # Without the trend, the first shell of a band would outweigh the rest.
+        trend = np.exp(running(np.log(whole)))
         return running(self.broken / trend) / running(whole / trend)
 
     @property
     def correlations(self) -> Array:
         """(shells,) between symmetry mates."""
-        return 1 - self.shares * self.mates / (self.mates - 1)
+        return 1 - self.fractions * self.mates / (self.mates - 1)
 
     @property
     def departures_angstrom(self) -> Array:
@@ -56,10 +55,12 @@ class Asymmetry:
         slopes = np.cumsum(self.whole * (2 * np.pi * self.frequencies**2) ** 2) / 3
         return np.sqrt(broken.clip(0) / np.maximum(slopes, 1e-30))
 
-    def exceeds_tolerance(self, departure_angstrom: float = DEPARTURE_ANGSTROM) -> bool:
+    @property
+    def departure_angstrom(self) -> float:
+        """The largest of those, in the shells that are fine enough to judge."""
         judged = self.frequencies * self.diameter_angstrom >= COARSEST
         judged[-1] = True
-        return bool(self.departures_angstrom[judged].max() > departure_angstrom)
+        return float(self.departures_angstrom[judged].max())
 
     def holds_to(self) -> float:
         """The frequency, in 1/Å, up to which symmetry mates are alike."""

@@ -87,7 +87,7 @@ def find_symmetry(
         check_targets(files_in(output, SYMMETRY_FILES), overwrite, inputs)
         with staged_in(output, ANSWER_FILES, overwrite=overwrite) as drafts:
             if isinstance(source, Particles):
-                result = symmetry_of_particles(source, seed)
+                result = symmetry_of_particles(source, seed, with_class_averages=True)
             else:
                 result = _of_map(source, half_maps, pixel_size_angstrom)
             if output is not None:
@@ -100,10 +100,12 @@ def _of_map(
     source: Map | PathArg, half_maps: Sequence[Map | PathArg] | None, pixel_size: float | None
 ) -> Symmetry:
     density, *halves = (
-        own if isinstance(own, Map) else read_map(own, pixel_size, fallback_angstrom=NO_PIXEL_SIZE)
-        for own in (source, *(half_maps or []))
+        each
+        if isinstance(each, Map)
+        else read_map(each, pixel_size, fallback_angstrom=NO_PIXEL_SIZE)
+        for each in (source, *(half_maps or []))
     )
-    require_memory(24 * density.grid.box**3, f"{source}: turning the map", "pass a smaller map")
+    require_memory(24 * density.grid.box**3, f"{source}: rotating the map", "pass a smaller map")
     if len(halves) not in (0, 2):
         raise InputError(f"{source}: needs two half maps or none, not {len(halves)}")
     for name, half in zip(half_maps or [], halves, strict=True):

@@ -89,3 +89,8 @@ def _symmetry_lines(result: Result) -> Lines:
         yield "Tested to", f"{resolution:.1f} Å"
     if pseudo := result["pseudo_symmetry"]:
         yield "Pseudo-symmetry", f"{pseudo}, at lower resolution only"
+    if fraction := result["asymmetric_share"]:
+        yield (
+            "Asymmetric share",
+            f"{fraction:.0%} of the particles, in a state that breaks the group",
+        )
