@@ -97,9 +97,10 @@ class Run:
         return self.self_rotation.is_warped_ring(self.suggestion.group if self.suggestion else C1)
 
     def agrees_with(self, other: "Run") -> bool:
-        """Whether the two suggest one group, or else give the images the same poses."""
+        """Whether both show the larger of their groups, or else give the images the same poses."""
         if self.suggestion and other.suggestion:
-            return self.suggestion.group == other.suggestion.group
+            name = max(self.suggestion.group, other.suggestion.group, key=len).name
+            return all(run.self_rotation.scores[name] > SUGGESTIVE for run in (self, other))
         return _same_pose_fraction(self.held_out, other.held_out) > SAME_POSE_FRACTION
 
 
