@@ -9,7 +9,7 @@ from numba.cuda.simulator import kernel as simulator
 
 from cryorient.compute import cuda_lanes
 from cryorient.compute.cuda import Gpu, for_cuda, launch_shape
-from cryorient.compute.devices import for_each_array
+from cryorient.compute.device import for_each_array
 from cryorient.compute.lanes import WIDTH
 
 

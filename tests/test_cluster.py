@@ -200,3 +200,11 @@ def test_a_bad_address_is_refused(cli, entry, tmp_path):
     command = ("reconstruct", entry.halves[0].path, "-o", tmp_path / "map.mrc")
     assert "no Dask scheduler" in cli.refuses(*command, "--scheduler", "nonsense://127.0.0.1:1")
     assert not list(tmp_path.iterdir())
+
+
+def test_solve(address, entry):
+    alone, spread = (
+        cryorient.solve(entry.halves[0], reference=entry.folder / "truth.mrc", scheduler=own)
+        for own in (None, address)
+    )
+    assert cryorient.fsc(alone.map, spread.map).correlation > 0.98

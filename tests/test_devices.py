@@ -23,7 +23,8 @@ from cryorient.classes.steerable_pca import steerable_pca
 from cryorient.classes.whitening import whiten
 from cryorient.compute import devices
 from cryorient.compute.cuda import built
-from cryorient.compute.devices import CPU, choose_device, for_each_array
+from cryorient.compute.device import CPU, for_each_array
+from cryorient.compute.devices import choose_device
 from cryorient.geometry import healpix_views, point_group
 from cryorient.initial_model.abinitio import frequency_marching, maximise
 from cryorient.initial_model.sample import draw_sample
@@ -202,3 +203,9 @@ def test_asking_for_a_missing_gpu_is_refused(cli, entry, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "open_gpu", no_driver)
     assert "the driver is too old; pass --device cpu" in cli.refuses(*command)
     assert not list(tmp_path.iterdir())
+
+
+def test_solve_agrees(both, entry):
+    reference = entry.folder / "truth.mrc"
+    cpu, gpu = both(lambda: cryorient.solve(entry.halves[0], reference=reference))
+    assert cryorient.fsc(cpu.map, gpu.map).correlation > 0.98

@@ -6,7 +6,8 @@ import pytest
 import cryorient
 from cryorient import InputError
 from cryorient.compute import devices, memory
-from cryorient.compute.devices import CPU, Device, choose_device
+from cryorient.compute.device import CPU, Device
+from cryorient.compute.devices import choose_device
 
 GB = 10**9
 # Of each version of control groups: a line of /proc/self/cgroup, the folder, and its files.

@@ -144,7 +144,9 @@ def test_a_reference_keeps_its_frame_and_a_kill_loses_one_iteration(
 
 
 def test_a_left_handed_map_is_mirrored_with_its_poses_and_model(picks, monkeypatch):
-    monkeypatch.setattr(final_map, "find_hand", lambda *_: Hand("left", "as a test says", -12.0, 100))
+    monkeypatch.setattr(
+        final_map, "find_hand", lambda *_: Hand("left", "as a test says", -12.0, 100)
+    )
     solution, truth = from_truth(picks), cryorient.read_map(picks.with_name("truth.mrc"))
     assert solution.to_dict()["hand"] == "right"
     maps = (

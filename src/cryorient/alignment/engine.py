@@ -11,7 +11,8 @@ from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
 from cryorient.compute.cluster import map_shares
-from cryorient.compute.devices import Device, choose_device
+from cryorient.compute.device import Device
+from cryorient.compute.devices import choose_device
 from cryorient.compute.progress import Advance
 from cryorient.compute.threads import evenly, parallel_map, split, thread_count
 from cryorient.imaging.fourier_batch import FourierBatch

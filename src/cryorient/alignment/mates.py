@@ -10,7 +10,7 @@ from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.likelihood import log_likelihood, projections
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU
+from cryorient.compute.device import CPU
 from cryorient.imaging.fourier_batch import FourierBatch
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 

@@ -7,7 +7,8 @@ from scipy import sparse
 
 from cryorient.arrays import Array
 from cryorient.classes.steerable_pca import Components
-from cryorient.compute.devices import Device, choose_device, device_of
+from cryorient.compute.device import Device
+from cryorient.compute.devices import choose_device, device_of
 from cryorient.compute.threads import parallel_map, pieces
 from cryorient.imaging.steerable import Layout, in_blocks
 

@@ -13,7 +13,7 @@ from numba.cuda import config
 
 from cryorient.arrays import Array
 from cryorient.compute import cuda_lanes, lanes
-from cryorient.compute.devices import Device, for_each_array
+from cryorient.compute.device import Device, for_each_array
 from cryorient.compute.kernel_cache import cached
 from cryorient.compute.threads import thread_count
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.devices import Device, device_of
+from cryorient.compute.device import Device
+from cryorient.compute.devices import device_of
 from cryorient.imaging.disc import IMAGINARY, REAL, WEIGHT, FourierDisc
 from cryorient.imaging.grid import Grid
 
@@ -22,7 +23,7 @@ class FourierBatch:
             and mean the same whether the stack was raw, phase-flipped or premultiplied.
         rows: (n,) in the particle table. This and the arrays below are on the host.
         usable: (n,) False for an image that is left out. Its planes are zero.
-        optics_group: (n,) each image's index among the data set's optics groups.
+        optics_group: (n,) each image's row in the optics table.
         magnifications: (n, 2, 2). Frequency k of an image is M·k of the map.
     """
 

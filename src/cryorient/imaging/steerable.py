@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU, Device, device_of
+from cryorient.compute.device import CPU, Device
+from cryorient.compute.devices import device_of
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.threads import pieces
 from cryorient.imaging.steerable_kernels import (

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU, Device, device_of
+from cryorient.compute.device import CPU, Device
+from cryorient.compute.devices import device_of
 from cryorient.compute.lanes import WIDTH, gather, if_greater, kernel, load, spread, store, tasks
 from cryorient.compute.threads import pieces
 from cryorient.imaging import Grid
@@ -89,9 +90,13 @@ class FourierReader:
         out = self.empty(len(rows), device) if out is None else out
         for piece in pieces(len(rows), device.batch_factor * PIXELS_IN_CACHE // self.grid.box**2):
             self._read_piece(rows[piece], out[piece])
-        groups = self.group_index[rows]
-        facts = (rows, ~self.unusable[rows], groups, self.magnifications[groups])
-        return FourierBatch(out, self.grid, self.disc, *facts)
+        return self.batch(rows, out)
+
+    def batch(self, rows: Array, transforms: Array) -> FourierBatch:
+        """Of rows that have been read into one array."""
+        usable, groups = ~self.unusable[rows], self.particles.metadata.group_index[rows]
+        magnifications = self.magnifications[self.group_index[rows]]
+        return FourierBatch(transforms, self.grid, self.disc, rows, usable, groups, magnifications)
 
     def report_unusable(self, fate: str) -> None:
         """List the unusable particles, and refuse a set that has nothing else."""

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU, Device
+from cryorient.compute.device import CPU, Device
 from cryorient.compute.threads import pieces
 from cryorient.errors import InputError
 from cryorient.imaging import Grid, resample

@@ -10,7 +10,7 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.compute.cluster import has_cluster
-from cryorient.compute.devices import CPU, Device
+from cryorient.compute.device import CPU, Device
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.memory import available_bytes
 from cryorient.imaging import Grid
@@ -102,28 +102,17 @@ class ParticleSource:
     def read(self, rows: Array, device: Device = CPU, out: Array | None = None) -> FourierBatch:
         """`out` (n, tiles, 3, 16) receives the transforms."""
         if self._cache:
-            batch = replace(self.batch(rows, self._cache.read(rows)), disc=self.reader.disc).on(
-                device
-            )
+            batch = self.reader.batch(rows, self._cache.read(rows)).on(device)
             if self.disc is not batch.disc:
                 batch = batch.on_disc(self.disc)
             if out is not None:
                 out[:] = batch.transforms
                 batch = replace(batch, transforms=out)
         else:
-            batch = self.batch(rows, self.reader.read(rows, device, out).transforms)
+            batch = self.reader.read(rows, device, out)
         if self.weighting:
             self.weighting(batch)
         return batch
-
-    def batch(self, rows: Array, transforms: Array) -> FourierBatch:
-        """Of rows that have been read into one array."""
-        reader, groups = self.reader, self.particles.metadata.group_index[rows]
-        usable, magnifications = (
-            ~reader.unusable[rows],
-            reader.magnifications[reader.group_index[rows]],
-        )
-        return FourierBatch(transforms, self.grid, self.disc, rows, usable, groups, magnifications)
 
 
 class _Cache:

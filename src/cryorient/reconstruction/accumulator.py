@@ -14,7 +14,7 @@ import numpy as np
 from scipy import fft
 
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU, Device
+from cryorient.compute.device import CPU, Device
 from cryorient.compute.lanes import (
     WIDTH,
     floor,

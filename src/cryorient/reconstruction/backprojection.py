@@ -8,7 +8,8 @@ import numpy as np
 
 from cryorient.arrays import Array
 from cryorient.compute.cluster import has_cluster, map_shares
-from cryorient.compute.devices import CPU, Device, choose_device
+from cryorient.compute.device import CPU, Device
+from cryorient.compute.devices import choose_device
 from cryorient.compute.lanes import WIDTH
 from cryorient.compute.memory import require_memory
 from cryorient.compute.progress import Advance
@@ -102,7 +103,7 @@ def _sum_share(
         for own in split(rows, size):
             parts = zip(split(own, per_task), split(buffer[: len(own)], per_task), strict=True)
             parallel_map(lambda part: images.read(part[0], CPU, part[1]), parts)
-            insert(images.batch(own, buffer[: len(own)]))
+            insert(replace(images.reader.batch(own, buffer[: len(own)]), disc=images.disc))
     else:
         tasks = split(rows, per_task * device.batch_factor)
         parallel_map(lambda own: insert(images.read(own, device)), tasks)

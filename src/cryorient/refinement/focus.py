@@ -7,7 +7,7 @@ import numpy as np
 
 from cryorient.alignment.likelihood import projections, residuals
 from cryorient.arrays import Array
-from cryorient.compute.devices import CPU, Device
+from cryorient.compute.device import CPU, Device
 from cryorient.imaging import Grid
 from cryorient.imaging.disc import FourierDisc
 from cryorient.imaging.fourier_batch import FourierBatch

@@ -38,7 +38,7 @@ PEAKS_KEPT, DRAWS = 3, 8
 MOST_ITERATIONS = 12
 # A faint particle's posterior lies mostly outside the peaks that a search finds, so its score is
 # too low by about this. Images with no signal at all, which should score zero, show it.
-UNSEARCHED_EVIDENCE = 2.0
+UNSEARCHED_EVIDENCE = 2.3
 # An iteration has gained if it resolves this fraction further.
 LEAST_GAIN = 0.015
 # Maps are made out to this times the radius resolved so far, plus some shells.

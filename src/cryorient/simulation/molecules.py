@@ -7,13 +7,14 @@ from pathlib import Path
 import gemmi
 import numpy as np
 
-from cryorient.arrays import Array
+from cryorient.arrays import Array, PathArg
 from cryorient.compute.threads import pieces
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup
 from cryorient.imaging import Grid
-from cryorient.maps.volume import Map
+from cryorient.maps.volume import Map, read_map
 
+MAP_SUFFIXES = {".mrc", ".map"}
 B_FACTOR_ANGSTROM2 = 80.0
 RESIDUE_STEP_ANGSTROM = 3.8
 RESIDUE_VOLUME_ANGSTROM3 = 135.0
@@ -61,6 +62,17 @@ class Molecule:
             ]
             np.add.at(density, index.ravel(), values.astype(np.float32).ravel())
         return Map(density.reshape((grid.box,) * 3), grid.pixel_size_angstrom)
+
+
+def read_map_or_model(source: Map | PathArg, pixel_size_angstrom: float | None) -> Map | Molecule:
+    if isinstance(source, Map):
+        return source
+    path = Path(source)
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if Path(path.name.lower().removesuffix(".gz")).suffix in MAP_SUFFIXES:
+        return read_map(path, fallback_angstrom=pixel_size_angstrom)
+    return read_model(path)
 
 
 def read_model(path: Path) -> Molecule:

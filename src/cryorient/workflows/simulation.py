@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from pathlib import Path
 
 import numpy as np
 
@@ -18,11 +17,11 @@ from cryorient.io.outputs import staged_in, write_json
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.projection import transform_bytes
 from cryorient.maps.symmetry_mates import has_symmetry
-from cryorient.maps.volume import Map, read_map
+from cryorient.maps.volume import Map
 from cryorient.particles.relion import write_relion
 from cryorient.simulation.contaminants import with_ligand
 from cryorient.simulation.microscope import Microscope
-from cryorient.simulation.molecules import Molecule, generate_molecule, read_model
+from cryorient.simulation.molecules import Molecule, generate_molecule, read_map_or_model
 from cryorient.simulation.roughness import STATES, Roughness
 
 ENTRY_FILES = (
@@ -34,7 +33,6 @@ ENTRY_FILES = (
         for name in ("particles_{}.mrcs", "info_{}.json", "particles_{}.star")
     ),
 )
-MAP_SUFFIXES = {".mrc", ".map"}
 BOX_PER_DIAMETER = 1.45
 MOST_LIGAND_ATOMS = 2000
 USUAL_PIXEL_ANGSTROM, LARGEST_AUTOMATIC_BOX = 1.5, 256
@@ -123,17 +121,6 @@ def simulate(
             write_json(drafts[f"info_{half}.json"], facts)
             write_relion(drafts[f"particles_{half}.star"], table, root=None)
     return read_entry(output)
-
-
-def read_map_or_model(source: Map | PathArg, pixel_size_angstrom: float | None) -> Map | Molecule:
-    if isinstance(source, Map):
-        return source
-    path = Path(source)
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    if Path(path.name.lower().removesuffix(".gz")).suffix in MAP_SUFFIXES:
-        return read_map(path, fallback_angstrom=pixel_size_angstrom)
-    return read_model(path)
 
 
 def _choose_grid(molecule: Map | Molecule, box: int | None, pixel_size: float | None) -> Grid:

@@ -30,10 +30,10 @@ from cryorient.refinement.state import RefinementState
 from cryorient.report.final_map import Course
 from cryorient.screening.arrivals import stamp_of
 from cryorient.screening.records import digest
+from cryorient.simulation.molecules import read_map_or_model
 from cryorient.symmetry.from_map import symmetry_of_map
 from cryorient.symmetry.from_particles import symmetry_of_particles
 from cryorient.workflows.postprocessing import FINAL_MAP_FILES, write_final_map
-from cryorient.workflows.simulation import read_map_or_model
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,7 @@ from cryorient.maps.superposition import Superposition, superpose
 from cryorient.maps.volume import Map, check_map_name, mirrored_poses, read_map
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
-from cryorient.simulation.molecules import Molecule
-from cryorient.workflows.simulation import read_map_or_model
+from cryorient.simulation.molecules import Molecule, read_map_or_model
 
 MODEL_BOX, MODEL_BOX_PER_DIAMETER = 96, 1.4
 BYTES_PER_VOXEL = 40
