@@ -9,7 +9,7 @@ from cryorient.cesped.evaluation import Evaluation
 SUMMARY_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """A row of figures for each method and entry. `to_dict` is the content of `summary.json`."""
 
@@ -19,6 +19,9 @@ class Comparison:
     @property
     def method(self) -> str:
         return ", ".join(self.methods)
+
+    def __repr__(self) -> str:
+        return f"<comparison of {len(self.rows)} benchmark runs>"
 
     def to_dict(self) -> dict[str, Any]:
         return {

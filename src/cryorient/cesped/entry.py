@@ -13,7 +13,7 @@ from cryorient.particles.entry_info import declared_symmetry
 from cryorient.particles.reading import Contrast
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Entry:
     """Two halves with true poses, their point group, and the path of the mask if there is one."""
 
@@ -22,6 +22,10 @@ class Entry:
     symmetry: PointGroup
     mask_path: Path | None
     force_symmetry: bool = False
+
+    def __repr__(self) -> str:
+        first, second = map(len, self.halves)
+        return f"<entry {self.name} in {self.symmetry}, of {first:,} + {second:,} particles>"
 
     @property
     def name(self) -> str:

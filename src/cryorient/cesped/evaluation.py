@@ -67,7 +67,7 @@ class MapScores:
         return figures
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
     """Everything that `evaluate` finds. `to_dict` is the content of `metrics.json`.
 
@@ -92,6 +92,12 @@ class Evaluation:
     aligned_resolution_angstrom: float | None
     unusable_particles: int
     method: str | None = None
+
+    def __repr__(self) -> str:
+        correlation = self.masked.predicted_vs_true.correlation
+        return (
+            f"<{self.entry_name}: {repr(self.pooled_errors)[1:-1]}; masked PCC {correlation:.3f}>"
+        )
 
     @property
     def pooled_errors(self) -> PoseErrors:

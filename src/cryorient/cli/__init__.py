@@ -17,9 +17,17 @@ from cryorient.errors import InputError, naming_flags
 class _StandardError(logging.Handler):
     """Writes to `sys.stderr` as it is now, which a progress bar may have replaced."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._notes: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "note: " if record.levelno >= logging.WARNING else ""
-        print(prefix + one_line(record.getMessage()), file=sys.stderr)
+        line = one_line(record.getMessage())
+        if record.levelno < logging.WARNING:
+            print(line, file=sys.stderr)
+        elif line not in self._notes:  # each note appears once
+            self._notes.add(line)
+            print(f"note: {line}", file=sys.stderr)
 
 
 @naming_flags()

@@ -8,12 +8,15 @@ from cryorient.arrays import Array
 from cryorient.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PoseDistribution:
     """Probabilities (n, cells), which sum to 1 for each image, of rotations (cells, 3, 3)."""
 
     rotations: Array
     probabilities: Array
+
+    def __repr__(self) -> str:
+        return f"<{len(self.probabilities):,} distributions over {len(self.rotations):,} rotations>"
 
     def to_dict(self) -> dict[str, int]:
         return {"particles": len(self.probabilities), "rotations": len(self.rotations)}

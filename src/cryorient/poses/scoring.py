@@ -24,7 +24,7 @@ def check_prediction_type(name: str) -> None:
         raise InputError(f"--type must be one of {', '.join(BORROWED)}, not {name!r}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PoseErrors:
     """The errors of n particles, in the order of the truth.
 
@@ -39,6 +39,11 @@ class PoseErrors:
     angle_degrees: Array
     shift_angstrom: Array | None
     weights: Array
+
+    def __repr__(self) -> str:
+        angles = self.angle_degrees
+        errors = f"mean error {angles.mean():.2f}°, median {np.median(angles):.2f}°"
+        return f"<{len(angles):,} poses in {self.symmetry}: {errors}>"
 
     @classmethod
     def pool(cls, parts: Sequence["PoseErrors"]) -> "PoseErrors":

@@ -74,7 +74,7 @@ class ImageCheck:
     high_pass_angstrom: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
     """What a particle file holds. None stands for what could not be found out.
 
@@ -107,6 +107,10 @@ class Inspection:
     places_tried: list[str]
     problems: list[str]
     commands: dict[str, str | None]
+
+    def __repr__(self) -> str:
+        runnable = ", ".join(name for name, lack in self.commands.items() if not lack) or "nothing"
+        return f"<{self.particles:,} particles of {self.path}; can run {runnable}>"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -23,19 +23,24 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (
-    solving,
-    data,
-    selection,
-    poses,
-    screening,
-    cesped,
-    maps,
-    classes,
-    classes3d,
-    symmetry,
-):
-    app.add_typer(module.app)
+TASKS = {
+    "From picks to a map": "solve inspect classify select classify3d symmetry abinitio",
+    "Maps": "reconstruct postprocess align fsc",
+    "Poses and screening": "train predict refine distribution screen",
+    "Benchmarks": "demo simulate score evaluate benchmark entries download add-entry preprocess",
+}
+
+_modules = (cesped, classes, classes3d, data, maps, poses, screening, selection, solving, symmetry)
+_commands = {
+    getattr(command.callback, "__name__", "").replace("_", "-"): command
+    for module in _modules
+    for command in module.app.registered_commands
+}
+for _task, _names in TASKS.items():
+    for _name in _names.split():
+        _commands[_name].rich_help_panel = _task
+        app.registered_commands.append(_commands.pop(_name))
+assert not _commands, f"{list(_commands)} belong to no task"
 
 
 def _print_version(asked: bool) -> None:
@@ -50,4 +55,4 @@ def _program(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Poses, class averages and point groups for single-particle cryo-EM."""
+    """Single-particle cryo-EM from raw picks to a map: poses, classes, point groups and ligands."""
