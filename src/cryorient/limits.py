@@ -7,6 +7,7 @@ MAX_SYMMETRY_FOLD = 360
 MAX_GRID_ORDER = 5
 MIN_IMAGES_TO_CLASSIFY = 100
 MIN_PARTICLES_FOR_A_MODEL = 20
+MIN_PARTICLES_FOR_3D_CLASSES = 200
 MAX_NEIGHBOURS = 500
 MAX_CLASSES = 1000
 # No angle, length or weight in a table is as large as this, and its square fits in float32.

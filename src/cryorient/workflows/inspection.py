@@ -11,7 +11,11 @@ from cryorient.arrays import Array, PathArg
 from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map, split, use_threads
 from cryorient.errors import InputError
-from cryorient.limits import MIN_IMAGES_TO_CLASSIFY, MIN_PARTICLES_FOR_A_MODEL
+from cryorient.limits import (
+    MIN_IMAGES_TO_CLASSIFY,
+    MIN_PARTICLES_FOR_3D_CLASSES,
+    MIN_PARTICLES_FOR_A_MODEL,
+)
 from cryorient.particles import Particles
 from cryorient.particles.duplicates import image_keys
 from cryorient.particles.halves import has_half_sets
@@ -25,12 +29,13 @@ _CONTRASTS = {1: "bright", -1: "dark", None: "unclear"}
 # Every image is checked, up to 1 GB of them. Beyond that an even sample is.
 PIXELS_CHECKED, PIXELS_PER_TASK = 1 << 28, 1 << 19
 NAMES_LISTED = 100
-# The particles that `train` and `screen` need, and the box that `classify` does, in pixels.
-SMALLEST_BOX = 24
+SMALLEST_BOX = 24  # that `classify` takes, in pixels
 # The images in which anything but noise is looked for.
 IMAGES_FOR_STRUCTURE = 5000
 # Each command that takes particles, and what it needs of them.
 _NEEDS = {
+    "solve": ("images", "many", "structure", "sign"),
+    "classify3d": ("images", "very many", "structure", "sign"),
     "select": (),
     "predict": ("images",),
     "distribution": ("images",),
@@ -169,6 +174,9 @@ def inspect(particles: Particles | PathArg, *, threads: int | None = None) -> In
         if usable < MIN_PARTICLES_FOR_A_MODEL
         else None,
         "many": f"{MIN_IMAGES_TO_CLASSIFY} particles" if usable < MIN_IMAGES_TO_CLASSIFY else None,
+        "very many": f"{MIN_PARTICLES_FOR_3D_CLASSES} particles"
+        if usable < MIN_PARTICLES_FOR_3D_CLASSES
+        else None,
         "structure": "images that are not pure noise" if is_noise else None,
         "box": f"a box of {SMALLEST_BOX} px" if grid and grid.box < SMALLEST_BOX else None,
     }
