@@ -31,7 +31,7 @@ from cryorient.poses.estimator import StoredEstimator
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 from cryorient.refinement.class_fitting import class_members, fit_known_classes
 from cryorient.refinement.consensus import needs_independence
-from cryorient.refinement.gold_standard import made_independent
+from cryorient.refinement.gold_standard import PEAKS_KEPT, made_independent
 from cryorient.refinement.maximisation import fit_model
 from cryorient.refinement.misfits import find_misfits
 from cryorient.refinement.model import LikelihoodModel
@@ -115,14 +115,16 @@ class LikelihoodEstimator(StoredEstimator):
         A model of several states gives its class too.
         """
         images, model, origins = self._adapted(particles)
-        found = align_globally(images, particles.storage_order, model, origins, title="Predicting")
-        return self._classified(_poses(found, model, particles), images, model, origins)
+        rows, peaks = particles.storage_order, PEAKS_KEPT if self.model_.classes else 1
+        found = align_globally(images, rows, model, origins, poses_kept=peaks, title="Predicting")
+        return self._classified(found, images, model)
 
     def refine(self, particles: Particles, range_degrees: float = USUAL_RANGE_DEGREES) -> Poses:
         """Polish the particles' own rotations, and find their origins afresh.
 
         Rotations within the range are tried as starts. The confidence assumes that the true one is
-        among them. Unusable particles keep their poses.
+        among them. Unusable particles keep their poses. With a model of several states, each pose
+        is polished against its own.
         """
         if not 0 <= range_degrees <= WIDEST_RANGE_DEGREES:
             raise InputError(
@@ -136,7 +138,7 @@ class LikelihoodEstimator(StoredEstimator):
         kept = ~found.usable
         found.rotations[kept, 0] = starts.rotations[rows[kept]]
         found.origins_angstrom[kept, 0] = starts.origins_angstrom[rows[kept]]
-        return self._classified(_poses(found, model, particles), images, model, origins)
+        return self._classified(found, images, model, origins)
 
     def pose_distribution(
         self, particles: Particles, order: int = 3, *, expand_symmetry: bool = False
@@ -179,10 +181,17 @@ class LikelihoodEstimator(StoredEstimator):
         return cls.of(LikelihoodModel.from_stored(settings, arrays))
 
     def _classified(
-        self, poses: Poses, images: ParticleSource, model: ImageModel, origins: OriginPrior
+        self,
+        found: PosePosterior,
+        images: ParticleSource,
+        model: ImageModel,
+        origins: OriginPrior | None = None,
     ) -> Poses:
-        classes = self.model_.classes
-        return classes.classified(images, poses, model, origins) if classes else poses
+        poses, classes = _poses(found, model, images.particles), self.model_.classes
+        if classes is None:
+            return poses
+        peaks = found[np.argsort(images.particles.storage_order)]
+        return classes.classified(images, poses, model, peaks, origins)
 
     def _adapted(self, particles: Particles) -> tuple[ParticleSource, ImageModel, OriginPrior]:
         trained = self.model_

@@ -7,23 +7,27 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy import special
 
 from cryorient.alignment.engine import align
 from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.junk import particle_probabilities
+from cryorient.alignment.laplace import TEMPERATURE
 from cryorient.alignment.origin_prior import OriginPrior
 from cryorient.alignment.search import LocalSearch
 from cryorient.arrays import Array
 from cryorient.compute.cluster import map_shares
 from cryorient.compute.progress import Advance
 from cryorient.compute.threads import joined, split
-from cryorient.geometry import Poses, point_group
+from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.maps.volume import Map
 from cryorient.particles.sources import ImageSource, ParticleSource
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 from cryorient.refinement.difference_maps import stacked_transforms, with_difference
 from cryorient.refinement.mixture import Mixture
 from cryorient.refinement.residuals import Residuals
 
+LEAST_PEAK_WEIGHT = 0.03  # a state's gain seldom makes up for a lower peak
 POSES_AT_ONCE = 2048  # images times mates, which bounds the memory
 
 
@@ -80,6 +84,9 @@ class ClassModel:
     def transforms(self) -> Array:
         return stacked_transforms(self.differences, self.radius)
 
+    def group(self, index: int, of_consensus: PointGroup) -> PointGroup:
+        return of_consensus if self.symmetric[index] else point_group("C1")
+
     def assign(
         self,
         images: ImageSource,
@@ -87,22 +94,24 @@ class ClassModel:
         poses: Poses,
         model: ImageModel,
         radius: float = math.inf,
-        title: str | None = "Classifying",
-    ) -> Assignment:
-        """Of rows in their `poses` against the consensus, which is the model's reference.
+    ) -> tuple[Assignment, Array]:
+        """The classes of rows in `poses` against the consensus, which is the model's reference.
+
+        Also gives (n,) each image's log-likelihood, over that of the consensus.
 
         Args:
             radius: use no more of the images than this, in Fourier pixels.
         """
         mixture, transforms = Mixture(np.eye(len(self)), self.fractions), self.transforms
 
-        def assigned(residuals: Residuals) -> tuple[Array, Array]:
-            memberships = mixture.memberships(residuals.scores(transforms, residuals.mates))
-            found = Assignment.of(memberships, self.symmetric)
-            return found.probabilities, found.mates
+        def assigned(residuals: Residuals) -> tuple[Array, Array, Array]:
+            scores = residuals.scores(transforms, residuals.mates)
+            found = Assignment.of(mixture.memberships(scores), self.symmetric)
+            return found.probabilities, found.mates, mixture.log_likelihoods(scores)
 
         radius = min(radius, self.radius, model.limit)
-        return Assignment(*map_residuals(assigned, images, rows, poses, model, radius, title))
+        *found, gains = map_residuals(assigned, images, rows, poses, model, radius, "Classifying")
+        return Assignment(*found), gains
 
     def reference(self, index: int, model: ImageModel, radius: float = math.inf) -> ImageModel:
         """A model of one state, from one of the consensus. Beyond a radius it is the consensus."""
@@ -112,7 +121,7 @@ class ClassModel:
         own = replace(
             consensus,
             density=with_difference(consensus.density, difference),
-            group=consensus.group if self.symmetric[index] else point_group("C1"),
+            group=self.group(index, consensus.group),
         )
         return replace(model, references=(own,), expects_blobs=False)
 
@@ -153,16 +162,30 @@ class ClassModel:
         images: ParticleSource,
         poses: Poses,
         model: ImageModel,
+        peaks: WeightedPoses | None = None,
         origins: OriginPrior | None = None,
     ) -> Poses:
         """The poses of every row, found against the consensus, with their classes.
 
         Args:
+            peaks: of every row's posterior. A state may fit best at another than the consensus did.
             origins: refine each pose against its own state too, under this prior.
         """
         rows = images.particles.storage_order
-        poses = poses[rows]
-        found = self.assign(images, rows, poses, model)
+        poses, peaks = poses[rows], (peaks or WeightedPoses.of(poses))[rows]
+        is_tried = peaks.weights > LEAST_PEAK_WEIGHT
+        is_tried[:, 0] = True
+        tried = np.nonzero(is_tried)
+        at_peaks = Poses(peaks.rotations[tried], peaks.origins_angstrom[tried])
+        each, gains = self.assign(images, rows[tried[0]], at_peaks, model)
+        heights = np.full(is_tried.shape, -np.inf)
+        heights[tried] = gains + TEMPERATURE * np.log(peaks.weights[tried] + np.float64(1e-30))
+        place = np.cumsum(is_tried).reshape(is_tried.shape) - 1  # of each peak among those tried
+        chances = special.softmax(heights, axis=1)[..., None] * each.probabilities[place]
+        best = np.take_along_axis(place, chances.argmax(axis=1), 1)  # (n, K)
+        found = Assignment(chances.sum(axis=1), np.take_along_axis(each.mates, best, 0))
+        chosen = at_peaks[best[np.arange(len(rows)), found.classes]]
+        poses = replace(poses, rotations=chosen.rotations, origins_angstrom=chosen.origins_angstrom)
         if origins:
             poses = self.refined_poses(images, rows, poses, found, model, origins)
         return self.labelled(poses, found)[np.argsort(rows)]

@@ -9,7 +9,7 @@ from cryorient.alignment.image_model import ImageModel
 from cryorient.arrays import Array
 from cryorient.geometry import Poses, point_group
 from cryorient.maps.volume import Map
-from cryorient.particles.sources import ImageSource
+from cryorient.particles.sources import ParticleSource
 from cryorient.refinement.difference_maps import DifferenceMaps, MapLearner, with_difference
 from cryorient.refinement.mixture import MOST_CLASSES, Mixture, choose_mixture, scattered
 from cryorient.refinement.residuals import Residuals
@@ -34,7 +34,7 @@ class ClassSearch:
         learnt: (n,) False for an image that is held out, to judge by.
     """
 
-    images: ImageSource
+    images: ParticleSource
     rows: Array
     poses: Poses
     model: ImageModel

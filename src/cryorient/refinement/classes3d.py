@@ -9,8 +9,8 @@ from cryorient.arrays import Array
 from cryorient.compute.memory import require_memory
 from cryorient.compute.threads import evenly, joined
 from cryorient.errors import InputError
-from cryorient.geometry import PointGroup, Poses, point_group
-from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT, FscCurve
+from cryorient.geometry import PointGroup, Poses
+from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT, FscCurve, compare_maps
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.volume import Map
@@ -277,12 +277,9 @@ def _separated(
     model, radius = consensus.model, class_radius(consensus.model, search.mask)
     poses = consensus.poses[np.arange(len(consensus.poses))]
     poses.rotations[search.rows] = search.poses.rotations
-    shared = min(_shareable_radius(model, fit.model), radius)
+    found, rows = _assigned(images, consensus, search, fit, poses), images.particles.storage_order
+    shared = min(_shareable_radius(search.images, consensus, fit.model, poses, found), radius)
     if _poses_follow_consensus(search, fit, radius):
-        found, rows = (
-            _assigned(images, consensus, search, fit, poses),
-            images.particles.storage_order,
-        )
         joined_radius = min(model.grid.side_angstrom / JOINED_ANGSTROM, shared)
         for half in (0, 1):
             own = rows[(consensus.half[rows] == half) & consensus.kept[rows]]
@@ -328,18 +325,40 @@ def _assigned(
     """Of every row. Those of the sample have theirs already, as if they had been left out."""
     parts, rows = [Assignment.of(fit.memberships, fit.symmetric)], _others(images, search)
     if len(rows):
-        parts.append(fit.model.assign(images, rows, poses[rows], consensus.image_model))
+        parts.append(fit.model.assign(images, rows, poses[rows], consensus.image_model)[0])
     found = Assignment(*joined(astuple(part) for part in parts))
     return found[np.argsort(np.concatenate([search.rows, rows]))]
 
 
-def _shareable_radius(model: LikelihoodModel, states: ClassModel) -> float:
-    """In Fourier pixels, well short of where the smallest class's half maps will agree."""
-    fraction = (states.fractions / np.where(states.symmetric, 1, len(model.symmetry))).min()
-    fsc = model.fsc.clip(0, 1)
-    expected = FscCurve(fraction * fsc / (1 - fsc + fraction * fsc), model.grid)
+def _shareable_radius(
+    coarse_images: ParticleSource,
+    consensus: Consensus,
+    states: ClassModel,
+    poses: Poses,
+    found: Assignment,
+) -> float:
+    """In Fourier pixels, well short of where the smallest class's half maps will agree.
+
+    The consensus suggests where. Missing views can bring it much nearer, which coarse maps show.
+    """
+    model = consensus.model
+    fractions = states.fractions / np.where(states.symmetric, 1, len(model.symmetry))
+    fsc, index = model.fsc.clip(0, 1), int(fractions.argmin())
+    expected = FscCurve(fractions[index] * fsc / (1 - fsc + fractions[index] * fsc), model.grid)
+    own, group = _in_class(consensus, poses, found, index), states.group(index, model.symmetry)
+    first, second = half_maps(coarse_images, own, consensus.half, group, title=None)
+    seen = compare_maps(first, second, model.halves.mask.resampled(first.grid)).fsc.crossing(0.143)
     reached = expected.crossing(0.143) or model.grid.box / 2
+    if seen and seen < states.radius - 1:
+        reached = min(reached, seen)
     return max(SHARED_FRACTION * reached, SMALLEST_SHARED_RADIUS)
+
+
+def _in_class(consensus: Consensus, poses: Poses, found: Assignment, index: int) -> WeightedPoses:
+    rotations = consensus.model.symmetry.operators[found.mates[:, index]] @ poses.rotations
+    weights = found.probabilities[:, index] * consensus.kept
+    weights[weights < LEAST_WEIGHT * weights.max()] = 0
+    return WeightedPoses.of(replace(poses, rotations=rotations), weights)
 
 
 def _reconstructed(
@@ -357,25 +376,19 @@ def _reconstructed(
     model, rows = consensus.model, images.particles.storage_order
     coarsely = found
     if shared < states.radius:
-        coarsely = states.assign(images, rows, poses[rows], consensus.image_model, shared)
+        coarsely = states.assign(images, rows, poses[rows], consensus.image_model, shared)[0]
         coarsely = coarsely[np.argsort(rows)]
 
-    def weighted_poses(assignment: Assignment, index: int) -> WeightedPoses:
-        rotations = model.symmetry.operators[assignment.mates[:, index]] @ poses.rotations
-        weights = assignment.probabilities[:, index] * consensus.kept
-        weights[weights < LEAST_WEIGHT * weights.max()] = 0
-        return WeightedPoses.of(replace(poses, rotations=rotations), weights)
-
-    images, classes = images.weighted(model.noise.weigh).cached(), []
+    images, classes = images.weighted(model.noise.weigh), []
     for index, share in enumerate(fractions_of(found.probabilities[consensus.kept])):
-        group = model.symmetry if states.symmetric[index] else point_group("C1")
+        group = states.group(index, model.symmetry)
         title = f"Reconstructing class {index + 1}"
-        own = weighted_poses(coarsely, index)
+        own = _in_class(consensus, poses, coarsely, index)
         first, second = half_maps(images, own, consensus.half, group, title=title)
         density = HalfMaps(first, second, model.halves.mask).mean
         halves = HalfMaps(first, second, automatic_mask(density))
         if coarsely is not found:
-            (sums,) = backproject(images, [weighted_poses(found, index)], title)
+            (sums,) = backproject(images, [_in_class(consensus, poses, found, index)], title)
             density = solve(sums, images, group, REFERENCE_WEIGHT_FLOOR)
         resolution = _resolution_angstrom(halves.fsc, shared_radius(model, poses))
         density = density.filtered(halves.weights)

@@ -24,6 +24,8 @@ FEWEST_IN_CLASS = 40  # fewer make no map, and a handful of odd images always di
 SHAPELY_SIGNAL_TO_NOISE = 0.6
 # A verdict on the shape needs so many standard errors (Vuong 1989), and this log-likelihood ratio.
 SHAPE_STANDARD_ERRORS, LEAST_RATIO = 2.0, 8.0
+LOOSE_SCATTER = 0.35  # classes that are as wide as this are no states
+TAILED_VARIANCES, TAILED_FRACTIONS = (0.45, 3.2), (0.8, 0.2)  # a cloud of unit variance
 POINTS_ON_PATH = 6  # between two classes
 PATH_LENGTHS = (0.8, 0.85, 0.9, 0.95, 1.0)  # classes that stand for a motion lie too far apart
 
@@ -143,12 +145,25 @@ def resemblance(scores: Scores, learnt: Array) -> Resemblance:
     motions = [_with_scatter(scores, origin, 1.0)]
     if len(mixture) > 1:
         motions += [_with_scatter(scores, _path(mixture, own), SCATTER) for own in PATH_LENGTHS]
-        variance = (_tree(mixture).max() / 2) ** 2
-        motions.append(_with_scatter(scores, mixture.fitted(scattered(scores, variance)), variance))
-    gains = at_classes - max(motions, key=np.sum)
-    if abs(gains.sum()) < max(SHAPE_STANDARD_ERRORS * gains.std() * len(gains) ** 0.5, LEAST_RATIO):
-        return "undecided"
-    return "states" if gains.sum() > 0 else "continuous"
+        motions.append(_widened(scores, mixture, (_tree(mixture).max() / 2) ** 2))
+    as_motion = max(motions, key=np.sum)
+    if _wins(as_motion - at_classes):
+        return "continuous"
+    # Classes also gain from a cloud that is merely skewed, or has long tails.
+    tails = [_with_scatter(scores, origin, variance) for variance in TAILED_VARIANCES]
+    tailed = special.logsumexp(tails, axis=0, b=np.array(TAILED_FRACTIONS)[:, None])
+    rivals = as_motion, tailed, _widened(scores, at_least_two, LOOSE_SCATTER)
+    return "states" if all(_wins(at_classes - own) for own in rivals) else "undecided"
+
+
+def _wins(gains: Array) -> bool:
+    error = gains.std() * len(gains) ** 0.5
+    return bool(gains.sum() > max(SHAPE_STANDARD_ERRORS * error, LEAST_RATIO))
+
+
+def _widened(scores: Scores, mixture: Mixture, variance: float) -> Array:
+    """(n,) log-likelihoods, of the classes fitted again with this scatter."""
+    return _with_scatter(scores, mixture.fitted(scattered(scores, variance)), variance)
 
 
 def _with_scatter(scores: Scores, mixture: Mixture, variance: float) -> Array:

@@ -23,7 +23,7 @@ from cryorient.particles.sources import ImageSource
 # the first two.
 NUISANCES = 7
 POSE = slice(2, NUISANCES)
-POSES_PER_TASK, TILES_PER_TASK = 512, 2048
+POSES_PER_TASK, TILES_PER_TASK = 512, 4096
 BLUR_SD = 0.3  # of the signal at the edge of the band
 POSE_PRECISION = 10.0  # per radian²: nearly flat, as a fitted pose has absorbed all that it can
 SCALE_RANGE = (0.1, 3.0)  # of its mean
@@ -88,7 +88,8 @@ class Residuals:
         transforms = np.empty((len(rows), len(disc), 3, WIDTH), np.float32)
 
         def subtract(piece: slice) -> tuple[FourierBatch, tuple[Array, Array, Array]]:
-            batch = images.read(rows[piece]).centred(poses.origins_angstrom[piece])
+            distinct, copies = np.unique(rows[piece], return_inverse=True)  # of a row in two poses
+            batch = images.read(distinct)[copies].centred(poses.origins_angstrom[piece])
             floats = _float32(poses.rotations[piece], batch.magnifications)
             basis = _nuisance_images(consensus.transform, disc.frequencies, _blur(disc), *floats)
             flat = basis.reshape(len(batch), NUISANCES, -1)

@@ -9,28 +9,30 @@ from matplotlib.figure import Figure
 
 from cryorient.arrays import Array
 from cryorient.compute.threads import evenly, parallel_map
-from cryorient.diffusion import DiffusionMap
-from cryorient.maps.masks import automatic_mask
+from cryorient.diffusion import DiffusionMap, Graph
+from cryorient.diffusion.nearest import nearest_rows
 from cryorient.maps.volume import Map
 from cryorient.refinement.classes3d import Class3d, Classification3d
+from cryorient.refinement.variability import grown
 from cryorient.report import plots
 from cryorient.report.page import render
 from cryorient.report.surfaces import VIEWS, surfaces
 
 CLASS_COLOURS = [to_hex(own) for own in colormaps["tab10"](range(10))] + ["#000000", "#f2c200"]
 DIFFERENCE_COLOURS = "RdBu_r"
-MOST_POINTS, NEIGHBOURS = 2500, 60
-SMOOTHING_SHELLS = 32  # finer detail only roughens a small picture of a surface
+MOST_POINTS, NEIGHBOURS = 2500, 150
+SMOOTHING_SHELLS = 28  # finer detail only roughens a small picture of a surface
 
 
 def classes3d_report(result: Classification3d) -> str:
-    mask, several = result.model.halves.mask, result.model.classes is not None
+    mask = grown(result.model.halves.mask).resampled(result.model.grid)
+    several = result.model.classes is not None
     peaks = [[_peaks(own.difference, axis) for axis in range(3)] for own in result.classes]
     limit = max(float(np.abs(peaks).max()), 1e-30)
 
     def pictures(own: Class3d) -> dict[str, Array]:
         density = own.density.filtered(np.linspace(1, 0, 2 * SMOOTHING_SHELLS) ** 2)
-        views = surfaces(density, automatic_mask(density) if several else mask)
+        views = surfaces(density, mask)
         colours = colormaps[DIFFERENCE_COLOURS]
         return {
             axis: view.picture(colours(0.5 + 0.7 * view.values_of(own.difference) / limit)[..., :3])
@@ -90,9 +92,13 @@ def _landscape(result: Classification3d) -> Figure:
         plain.hist(by_class, 50, stacked=True, color=CLASS_COLOURS[: len(by_class)])
         plain.set(title="The only coordinate", ylabel="Particles")
     plain.set(xlabel="Coordinate 1")
-    # With α = 0 the walk lingers where particles are dense, so states contract to clusters.
-    walk = DiffusionMap(2, alpha=0, n_neighbors=min(NEIGHBOURS, len(shown) // 4), tolerance=1e-4)
-    diffused.scatter(*walk.fit(coordinates[shown]).embedding_.T, alpha=0.6, **dots)
+    # With α = 0 the walk lingers where particles are dense, so states contract to clusters. Every
+    # edge weighs the same, or a few outliers would be clusters of their own.
+    graph = Graph.from_neighbours(
+        nearest_rows(coordinates[shown], min(NEIGHBOURS, len(shown) // 8))
+    )
+    embedding = DiffusionMap(2, alpha=0, tolerance=1e-4).fit(graph).embedding_
+    diffused.scatter(*embedding.T, alpha=0.6, **dots)
     diffused.set(title="Their diffusion map", xlabel="Eigenvector 1", ylabel="Eigenvector 2")
     return figure
 
