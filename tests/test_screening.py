@@ -7,11 +7,14 @@ import threading
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import starfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from projects import Project
 from scipy import special
+from scipy.spatial.transform import Rotation
 
 import cryorient
 from cryorient.alignment.junk import likely_particles
@@ -72,6 +75,100 @@ def test_another_grid_comes_out_on_the_references(screened):
     assert cryorient.fsc(density, reference).correlation > 0.9
     assert density.density.std() == pytest.approx(reference.density.std(), rel=0.05)
     assert rows["rescaled"]["resolution_angstrom"] < rows["rescaled"]["aligned_resolution_angstrom"]
+
+
+def test_verdicts_hits_and_their_maps(sets, screened):
+    out, rows = screened
+    assert [row["verdict"] for row in rows.values()] == ["ligand", "no-change", None, None]
+    (hit,), folder = rows["bound"]["hits"], out / rows["bound"]["folder"]
+    info = json.loads((sets["bound"].parent / "info_0.json").read_text())
+    distances = np.subtract(info["ligand_centres_angstrom"], hit["position_angstrom"])
+    assert np.linalg.norm(distances, axis=1).min() < 5
+    assert hit["occupancy"] > 0.5
+    voxel = tuple(np.rint(np.divide(hit["position_angstrom"], 5) + 20).astype(int)[::-1])
+    z = cryorient.read_map(folder / "z_map.mrc").density
+    assert z[voxel] == pytest.approx(hit["sigma"], rel=0.25)
+    assert f"{folder.name}/{hit['picture']}" in (out / "report.html").read_text()
+    with (out / "summary.csv").open() as file:
+        assert float(next(csv.DictReader(file))["hit_sigma"]) == hit["sigma"]
+
+
+def test_an_event_map_shows_a_ligand_as_if_all_particles_held_it(entry, sets, model, tmp_path):
+    bound, bare = (starfile.read(own) for own in (sets["bound"], entry.halves[1].path))
+    parts = [
+        blocks["particles"].assign(
+            rlnImageName=blocks["particles"].rlnImageName.str.replace("@", f"@{folder}/")
+        )[bare["particles"].columns.drop("rlnRandomSubset")]
+        for blocks, folder in ((bound, sets["bound"].parent), (bare, entry.folder))
+    ]
+    starfile.write(bare | {"particles": pd.concat(parts)}, tmp_path / "half.star")
+    half, whole = cryorient.screen(model, [tmp_path / "half.star", sets["bound"]], tmp_path / "o")
+    voxel = tuple(
+        np.rint(np.divide(half["hits"][0]["position_angstrom"], 5) + 20).astype(int)[::-1]
+    )
+    reference = cryorient.read_map(tmp_path / "o/reference.mrc").density[voxel]
+    plain, event, full = (
+        cryorient.read_map(tmp_path / "o" / row["folder"] / name).density[voxel] - reference
+        for row, name in ((half, "map.mrc"), (half, "hit_1.mrc"), (whole, "map.mrc"))
+    )
+    ratio = half["hits"][0]["occupancy"] / whole["hits"][0]["occupancy"]
+    assert ratio == pytest.approx(350 / 750, abs=0.1)
+    assert plain < 0.65 * full
+    assert event == pytest.approx(full, rel=0.3)
+
+
+def test_finer_pixels_than_the_models_are_used(screened):
+    out, rows = screened
+    row = rows["rescaled"]
+    fine = cryorient.read_map(out / row["folder"] / "fine_map.mrc")
+    assert row["resolution_angstrom"] < 9  # the model's Nyquist is 10 Å
+    assert fine.pixel_size_angstrom == pytest.approx(row["fine_pixel_size_angstrom"])
+    usual = cryorient.read_map(out / row["folder"] / "map.mrc")
+    assert fine.resampled(usual.grid).density.std() == pytest.approx(usual.density.std(), rel=0.1)
+    assert not (out / rows["bound"]["folder"] / "fine_map.mrc").exists()
+
+
+@pytest.mark.parametrize(("factor", "defocus_factor"), [(1.04, 1), (0.96, 0.96**-2)])
+def test_a_wrong_pixel_size_is_found_whether_or_not_the_defocus_shares_it(
+    factor, defocus_factor, model, entry, tmp_path
+):
+    project = Project.from_entry(entry.folder, tmp_path, 400)
+    true_defocus = project.rows.rlnDefocusU.mean()
+    project.rows[["rlnDefocusU", "rlnDefocusV"]] *= defocus_factor
+    (row,) = cryorient.screen(
+        model, project.write(), tmp_path / "o", pixel_size_angstrom=5 / factor
+    )
+    assert (row["verdict"], row["refined"]) == ("no-change", False)
+    assert row["pixel_size_angstrom"] == pytest.approx(5, rel=0.003)
+    assert row["magnification"] == pytest.approx(factor, rel=0.003)
+    written = starfile.read(tmp_path / "o" / row["folder"] / "particles.star")
+    assert written["optics"].rlnImagePixelSize[0] == pytest.approx(5, rel=0.005)
+    assert written["particles"].rlnDefocusU.mean() == pytest.approx(true_defocus, rel=0.02)
+
+
+def test_a_molecule_that_has_bent_is_refined(entry, model, tmp_path):
+    truth = cryorient.read_map(entry.folder / "truth.mrc")
+    twisted = truth.turned(Rotation.from_euler("z", 20, degrees=True).as_matrix()).density
+    upper = ((np.arange(40) - 21) / 2).clip(0, 1)[:, None, None].astype(np.float32)
+    changed = cryorient.Map(upper * twisted + (1 - upper) * truth.density, 5.0)
+    (row,) = cryorient.screen(model, simulated(entry, tmp_path / "in", changed), tmp_path / "out")
+    assert (row["verdict"], row["refined"]) == ("conformational-change", True)
+
+
+def test_a_site_and_a_mask(entry, sets, screened, model, cli, tmp_path):
+    (hit,), mask = screened[1]["bound"]["hits"], entry.folder / "mask.mrc"
+    arguments = ["screen", model, sets["bound"], "-o", tmp_path / "o"]
+    for site, cause in (("1,2", "no point"), ("900,0,0", "outside"), (model, "nor a readable")):
+        assert cause in cli.refuses(*arguments, "--site", site)
+    assert "is not a mask" in cli.refuses(*arguments, "--mask", screened[0] / "reference.mrc")
+    mate = np.multiply(hit["position_angstrom"], (-1, -1, 1))
+    site = ",".join(map(str, mate))
+    (row,) = json.loads(cli(*arguments, "--site", site, "--mask", mask, "--json"))
+    assert row["hits"][0]["position_angstrom"] == pytest.approx(mate, abs=2)
+    assert row["threshold_sigma"] < screened[1]["bound"]["threshold_sigma"]
+    written = cryorient.read_map(tmp_path / "o/mask.mrc")
+    np.testing.assert_array_equal(written.density, cryorient.read_map(mask).density)
+    assert "another model, mask or site" in cli.refuses(*arguments)
 
 
 def test_relion_reconstructs_the_kept_particles(sets, screened, relion_map):
@@ -225,4 +322,4 @@ def test_scale_and_blur_are_no_difference(entry, factor, b_factor):
 
 
 def test_the_manuals_example_runs(manual):
-    assert manual("screening.md", "From Python")["rows"][0]["peak_sigma"] > 6
+    assert manual("screening.md", "From Python")["rows"][0]["verdict"] == "ligand"

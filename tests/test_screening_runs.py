@@ -127,3 +127,30 @@ def test_a_folder_from_0_2_0_resumes(tmp_path):
         ("no such file", None),
         ("as stored", str(table.parent.resolve())),
     ]
+
+
+def test_a_result_from_0_2_0_keeps_its_folder_beside_new_ones(data_set, model, tmp_path):
+    old, new, out = data_set("old"), data_set("new"), tmp_path / "out"
+    (row,) = cryorient.screen(model, old, out)
+    folder = (out / row["folder"]).rename(out / records.folder_name(old))
+    (out / "folders.json").unlink()
+    (folder / "z_map.mrc").unlink()
+    later = list(records.BLANK_ROW)[list(records.BLANK_ROW).index("verdict") :]
+    stored = json.loads((folder / "result.json").read_text()) | {"folder": folder.name}
+    stored = {field: value for field, value in stored.items() if field not in later}
+    (folder / "result.json").write_text(json.dumps(stored))
+    (out / "summary.json").write_text(json.dumps([stored]))
+    cryorient.screen(model, [old, new], out)
+    assert summary(out, "folder", "status", "verdict") == [
+        (folder.name, "ok", None),
+        ("new", "ok", "no-change"),
+    ]
+    assert "screened by an earlier version" in (out / "report.html").read_text()
+
+
+def test_folders_are_named_by_as_much_of_the_path_as_tells_them_apart(tmp_path):
+    paths = ["a/job7/particles.star", "b/job7/particles.star", "b/JOB7/particles.cs", "c/=x y.star"]
+    (tmp_path / "out/c-x_y").mkdir(parents=True)  # the user's own
+    for _ in range(2):
+        names = [records.claim_folder(tmp_path / "p" / own, tmp_path / "out") for own in paths]
+        assert names == ["job7", "b-job7", "p-b-JOB7", "p-c-x_y"]

@@ -4,8 +4,10 @@ import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
 from cryorient.alignment.adaptation import adapt, with_fitting_sign
+from cryorient.alignment.laplace import CONFIDENCE_DEGREES
 from cryorient.alignment.magnification import fit_magnification
 from cryorient.alignment.noise import NoiseModel
 from cryorient.alignment.posterior import PosePosterior
@@ -33,6 +35,7 @@ ATTEMPTS = 3
 # Pixels are worth using if finer by this factor, for a map that reaches this part of Nyquist.
 FINER, NEAR_NYQUIST = 1.05, 0.9
 NOISE_SAMPLE = 256
+LEAST_WELL_POSED = 0.5  # below this, confidences are too rough to correct an occupancy by
 
 
 class NoMapError(Exception):
@@ -50,6 +53,7 @@ class Mapped:
     Attributes:
         images: on the model's grid, and read at the stated pixel size times `magnification`.
         half, kept: (n,) each row's half set, and whether it is no junk.
+        well_posed: the fraction of the maps' weight that is expected to be in the right basin.
         refined: whether each half set went on to be aligned to its own map.
     """
 
@@ -60,6 +64,7 @@ class Mapped:
     kept: Array
     noise: NoiseModel
     halves: HalfMaps
+    well_posed: float
     refined: bool = False
 
     @property
@@ -102,7 +107,10 @@ def map_particles(
         maps = half_maps(images.weighted(noise.weigh), _weighted(poses, kept), half, model.symmetry)
         halves = _with_mask(maps, poses, reference.halves.mask)
         if (reached := _resolved_radius(halves)) >= band + SHELLS_PAST_ALIGNMENT:
-            return Mapped(images, magnification.factor, poses, half, kept, noise, halves)
+            well_posed = _well_posed(posterior[kept], poses.weights[kept])
+            return Mapped(
+                images, magnification.factor, poses, half, kept, noise, halves, well_posed
+            )
         if (band := int(BAND_FRACTION * reached)) < NARROWEST_BAND:
             break
         log.info("The half maps agree only as far as they were aligned: aligning less far")
@@ -162,6 +170,13 @@ def finest_halves(mapped: Mapped, group: PointGroup) -> HalfMaps:
 def _weighted(poses: Poses, kept: Array) -> WeightedPoses:
     """By confidence, since an image in a wrong pose only echoes the reference."""
     return WeightedPoses.of(poses, poses.weights * kept)
+
+
+def _well_posed(posterior: PosePosterior, weights: Array) -> float:
+    """A confidence also falls with the width of the right peak, which only blurs the map."""
+    within = special.chdtr(3, np.radians(CONFIDENCE_DEGREES) ** 2 / posterior.variances[:, 0])
+    chances = np.minimum(posterior.confidence / np.maximum(within, 1e-6), 1)
+    return max(float(np.average(chances, weights=weights)), LEAST_WELL_POSED)
 
 
 def _with_mask(maps: list[Map], poses: Poses, mask: Map) -> HalfMaps:

@@ -38,6 +38,7 @@ DOMAINS = Suppleness(20.0, 3.0, (1.5, 1, 0.5, 0, 0))  # too stiff to imitate a l
 HINGES = Suppleness(7.0, 1.0, (0, 0, 0, 0))
 FEWEST_VOXELS_WIDE, CONJUGATE_GRADIENT_STEPS = 2, 12
 FRACTION_STEPS, SMALLEST_FRACTION = (1, 0.75, 1 / 0.75), 0.2
+STRAIN_BLUR_VOXELS = 1.5
 ROBUST_ROUNDS, FARTHEST_QUANTILE = 20, 0.98
 
 
@@ -70,6 +71,13 @@ class Deformation:
         moved *= (1 + _divergence(shifts)[region]).clip(0)
         density[region] += self.fraction * (moved - density[region])
         return replace(reference, density=density)
+
+    def strain(self, grid: Grid) -> Array:
+        """How far the map is stretched or sheared near each voxel, as a fraction."""
+        slopes = np.array([np.gradient(own) for own in self.displacement_angstrom])
+        squares = ((slopes + slopes.swapaxes(0, 1)) ** 2).sum(axis=(0, 1)) / 4
+        strain = np.sqrt(ndimage.gaussian_filter(squares, STRAIN_BLUR_VOXELS))
+        return self.fraction * strain / grid.pixel_size_angstrom
 
     def bent(self, halves: HalfMaps, region: Array) -> HalfMaps:
         """Half maps on any grid. Their noise is not bent, so that it stays a fair sample."""

@@ -99,12 +99,14 @@ class Difference:
     Attributes:
         expected: what the reference predicts.
         transfer: (shells,) by which the reference was filtered for that.
-        residual: the data set's map less `expected`, and less the nuisance terms.
+        residual: the data set's map less `expected`.
         noise: a sample of the residual's noise.
         gain: (shells,) the matched filter.
         field: the noise after that filter.
-        plain_z: the filtered residual over its noise alone; zero outside the region.
+        plain_z: the filtered residual, less the nuisance terms, over its noise alone. It is zero
+            outside the region.
         magnification: the true pixel size over that which the map was made with.
+        doubt: how far `expected` may be wrong at each voxel, as a fraction of the protein's contrast.
     """
 
     ground: GroundState
@@ -116,6 +118,7 @@ class Difference:
     field: NoiseField
     plain_z: Array
     magnification: float
+    doubt: Array | None = None
 
     @classmethod
     def of(
@@ -149,11 +152,7 @@ class Difference:
         # The floor leaves out those that symmetry makes all but zero.
         amounts = np.linalg.lstsq(terms @ terms.T, terms @ z[region], 1e-6)[0]
         z[region] -= amounts @ terms
-        amounts /= sizes
-        density = residual.density
-        for amount, term in zip(amounts.tolist(), _nuisances(expected.density), strict=True):
-            density -= amount * term
-        magnification = 1 + float(amounts[0])
+        magnification = 1 + float(amounts[0] / sizes[0])
         return cls(ground, expected, transfer, residual, noise, gain, field, z, magnification)
 
     @cached_property
@@ -166,21 +165,31 @@ class Difference:
         return blurred / np.median(np.append(inside[inside > PROTEIN_FRACTION_OF_TOP * top], top))
 
     @cached_property
+    def protein(self) -> Array:
+        return self.ground.inside & (self.level > 0.5)
+
+    @cached_property
     def spreads(self) -> tuple[float, float]:
         """The spread of `plain_z` over the region, and in the protein. Noise alone gives 1."""
-        region = self.ground.region
-        overall = self.field.spread(self.plain_z, region)
-        return overall, max(overall, self.field.spread(self.plain_z, region & (self.level > 0.5)))
+        overall = self.field.spread(self.plain_z, self.ground.region)
+        return overall, max(overall, self.field.spread(self.plain_z, self.protein))
 
     @cached_property
     def z(self) -> Array:
         """In units of how much this data set differs from the reference anywhere."""
         overall, in_protein = self.spreads
-        return self.plain_z / (overall + (in_protein - overall) * (2 * self.level).clip(0, 1))
+        spread = overall + (in_protein - overall) * (2 * self.level).clip(0, 1)
+        if self.doubt is not None:
+            contrast = self.expected.filtered(self.gain).density / self.field.sd
+            spread = np.hypot(spread, self.doubt * np.sqrt(np.mean(contrast[self.protein] ** 2)))
+        return self.plain_z / spread
 
 
 def _on_solvent(halves: HalfMaps, mask: Map, solvent: Array) -> HalfMaps:
-    first, second = (half.resampled(mask.grid).density for half in (halves.first, halves.second))
+    sphere = np.ones(mask.grid.box // 2 + 1)  # the corners of a transform are in no shell
+    first, second = (
+        half.resampled(mask.grid).filtered(sphere).density for half in (halves.first, halves.second)
+    )
     level = np.median((first + second)[solvent]) / 2 if solvent.any() else 0
     return HalfMaps(
         replace(mask, density=first - level), replace(mask, density=second - level), mask

@@ -4,7 +4,7 @@ A ligand is a compact gain of density with no loss beside it. A movement gives b
 is then bent onto the data set's map, and ligands are looked for in what remains.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +45,8 @@ OCCUPIED_LEVEL, VACANT_LEVEL = 0.3, 0.7
 # of the excess variance, and goes so far, in Å and in voxels.
 SUSPECT_SPREAD, LEAST_EXPLAINED = 1.4, 0.4
 SMALLEST_MOVEMENT_ANGSTROM, SMALLEST_MOVEMENT_VOXELS = 1.0, 0.3
+# A hinge tears and folds density, which bending only imitates. Strain beyond this widens σ.
+HARMLESS_STRAIN = 0.05
 SPARED_WIDTHS = (0.7, 1.0, 1.5)  # of the Gaussians that stand for a ligand, in that of the usual
 
 
@@ -119,10 +121,18 @@ class Comparison:
 
     Args:
         site: the voxels of the ground state's grid where ligands are looked for; by default all.
+        well_posed: the fraction of the map that is made of images in about the right pose. The
+            rest show the reference and no ligand, and so dilute one.
     """
 
-    def __init__(self, ground: GroundState, halves: HalfMaps, site: Array | None = None) -> None:
-        self.ground, self.own = ground, ground.alike(halves)
+    def __init__(
+        self,
+        ground: GroundState,
+        halves: HalfMaps,
+        site: Array | None = None,
+        well_posed: float = 1,
+    ) -> None:
+        self.ground, self.own, self.well_posed = ground, ground.alike(halves), well_posed
         self.site = ground.region if site is None else site & ground.region
         self.plain = Difference.of(ground, self.own, ground.halves)
 
@@ -137,7 +147,8 @@ class Comparison:
             if spared:
                 deformation = self._bending.fit(deformation, DOMAINS, spared)
             deformation = self._bending.fit(deformation, HINGES, spared)
-            difference = self._after(deformation)
+            doubt = (deformation.strain(self.ground.grid) - HARMLESS_STRAIN).clip(0)
+            difference = replace(self._after(deformation), doubt=doubt)
             changes.append(self._described(deformation))
         site = self.site if deformation is None else self._moved_site(deformation)
         threshold = self._threshold(difference, self.site, FALSE_HIT_CHANCE)
@@ -192,8 +203,7 @@ class Comparison:
         return Difference.of(self.ground, self.own, bent, wary)
 
     def _described(self, deformation: Deformation) -> Change:
-        protein = self.ground.inside & (self.plain.level > 0.5)
-        position, distance = largest_movement(deformation, protein, self.ground.grid)
+        position, distance = largest_movement(deformation, self.plain.protein, self.ground.grid)
         sigma = float(self._unbent.plain_z.min())
         return Change("moved", position, sigma, distance, deformation.fraction)
 
@@ -277,9 +287,11 @@ class Comparison:
         mean = ground.halves.mean
         noise = Map(ground.halves.first.density - mean.density, mean.pixel_size_angstrom)
         occupancy = estimate_occupancy(
-            Noisy(difference.residual.density, difference.noise.density),
+            Noisy(
+                *(own.density / self.well_posed for own in (difference.residual, difference.noise))
+            ),
             Noisy(*(own.filtered(difference.transfer).density for own in (mean, noise))),
-            ground.inside & (self.plain.level > 0.5),
+            self.plain.protein,
             voxel,
         )
         position = peak.position_angstrom

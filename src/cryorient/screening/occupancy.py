@@ -17,6 +17,8 @@ from cryorient.imaging import distance_from_centre, soft_edge
 WINDOW_SD, REACH = 1.5, 5
 PIECES, PIECE_RADII, PIECE_EDGE = 600, (1.0, 4.0), 2.0
 NOISE_SAMPLES = 100
+# A ligand is expected to have some 35 atoms, give or take a factor of 2. Weak hits lean on that.
+USUAL_RADIUS, LOG_VOLUME_SD = 1.9, 0.7
 # How much ligands differ from pieces of protein in their shape, and in their density.
 SHAPE_SD, DENSITY_SD = 0.05, 0.15
 
@@ -44,11 +46,11 @@ def estimate_occupancy(
     def total(cubes: Array) -> Array:
         return np.tensordot(cubes.astype(float), window, 3)
 
-    radii = np.geomspace(*PIECE_RADII, PIECES)[:, None, None, None]
-    cuts = soft_edge(distance - radii, -PIECE_EDGE / 2, PIECE_EDGE)
+    radii = np.geomspace(*PIECE_RADII, PIECES)
+    cuts = soft_edge(distance - radii[:, None, None, None], -PIECE_EDGE / 2, PIECE_EDGE)
     pieces, noise = (cuts * _cubes(own, centres) for own in reference)
     masses, powers = total(pieces), total(pieces**2 - noise**2)
-    masses, powers = masses[masses > 0], powers[masses > 0]
+    radii, masses, powers = (own[masses > 0] for own in (radii, masses, powers))
 
     ligand = _cubes(difference.density, voxel[None])[0]
     ligand -= np.median(ligand[distance > REACH])
@@ -63,6 +65,7 @@ def estimate_occupancy(
     occupancies = mass / masses
     misfits = ((powers / masses**2 - shape) / error) ** 2
     misfits += ((occupancies - 1).clip(0) / DENSITY_SD) ** 2
+    misfits += (3 * np.log(radii / USUAL_RADIUS) / LOG_VOLUME_SD) ** 2
     weights = np.exp((misfits.min() - misfits) / 2)
     mean = np.average(occupancies, weights=weights)
     variance = np.average((occupancies - mean) ** 2, weights=weights)

@@ -84,7 +84,7 @@ class Screened:
 
     def event_map(self, hit: Hit) -> Map:
         """The map as if every particle held the ligand (Pearce and others 2017)."""
-        own, occupancy = self.mapped.halves, max(hit.occupancy, LOWEST_OCCUPANCY)
+        own, occupancy = self.mapped.halves, self._in_map(hit)
         mean, ground = own.mean, self.ground_state
         difference = mean.density - ground.mean.filtered(transfer_between(own, ground)).density
         distance = hit.peak.distance_angstrom(voxel_positions(mean.grid))
@@ -95,10 +95,13 @@ class Screened:
     def filtered_like(self, hit: Hit, density: Map, scale: Array | float = 1.0) -> Map:
         """Sharpened as the map is, but with a Wiener filter for the noise of an event map."""
         own = self.mapped.halves
-        signal = (max(hit.occupancy, LOWEST_OCCUPANCY) * own.weights) ** 2
+        signal = (self._in_map(hit) * own.weights) ** 2
         weights = signal / (signal + 1 - own.weights**2)
         falloff = self.reference.halves.b_factor_angstrom2 * own.fsc.frequencies**2 / 4
         return density.filtered(scale * weights * np.exp(np.minimum(falloff, 20)))
+
+    def _in_map(self, hit: Hit) -> float:
+        return max(hit.occupancy * self.mapped.well_posed, LOWEST_OCCUPANCY)
 
     def to_dict(self) -> dict[str, Any]:
         mapped, findings, fsc = self.mapped, self.findings, self.finest.fsc
@@ -147,7 +150,7 @@ def screen_particles(reference: ScreeningModel, particles: Particles, seed: int)
     group = reference.model.symmetry
 
     def compared(mapped: Mapped) -> Comparison:
-        return Comparison(reference.ground, mapped.halves, reference.site)
+        return Comparison(reference.ground, mapped.halves, reference.site, mapped.well_posed)
 
     comparison = compared(mapped := map_particles(reference, particles, seed))
     error = comparison.plain.magnification - 1
