@@ -109,7 +109,7 @@ def test_an_event_map_shows_a_ligand_as_if_all_particles_held_it(entry, sets, mo
     reference = cryorient.read_map(tmp_path / "o/reference.mrc").density[voxel]
     plain, event, full = (
         cryorient.read_map(tmp_path / "o" / row["folder"] / name).density[voxel] - reference
-        for row, name in ((half, "map.mrc"), (half, "hit_1.mrc"), (whole, "map.mrc"))
+        for row, name in ((half, "map.mrc"), (half, "hit_1.mrc"), (whole, "hit_1.mrc"))
     )
     ratio = half["hits"][0]["occupancy"] / whole["hits"][0]["occupancy"]
     assert ratio == pytest.approx(350 / 750, abs=0.1)

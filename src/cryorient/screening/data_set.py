@@ -7,9 +7,11 @@ import numpy as np
 from scipy import special
 
 from cryorient.alignment.adaptation import adapt, with_fitting_sign
+from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.laplace import CONFIDENCE_DEGREES
 from cryorient.alignment.magnification import fit_magnification
 from cryorient.alignment.noise import NoiseModel
+from cryorient.alignment.origin_prior import OriginPrior
 from cryorient.alignment.posterior import PosePosterior
 from cryorient.alignment.search import align_globally
 from cryorient.arrays import Array
@@ -30,6 +32,8 @@ from cryorient.refinement.state import RefinementState
 from cryorient.screening.reference import BAND_FRACTION, NARROWEST_BAND, ScreeningModel
 
 log = logging.getLogger(__name__)
+
+Adapted = tuple[ImageModel, OriginPrior]
 
 ATTEMPTS = 3
 # Pixels are worth using if finer by this factor, for a map that reaches this part of Nyquist.
@@ -92,11 +96,16 @@ def map_particles(
     images = ParticleSource.of(particles, model.grid)
     images = with_fitting_sign(images, model.image_model(model.reference), model.origins)
     band = reference.band_for(len(particles), particles.recorded_resolution_angstrom / 2)
-    fitted = adapt(images, rows, model.image_model(reference.references[0], band), model.origins)
-    magnification = fit_magnification(images, rows, *fitted, likely_factor)
-    images = ParticleSource.of(magnification.applied_to(images.particles), model.grid).cached()
+    first = rows[half[rows] == 0]
+    fitted: Adapted | None
+    fitted = image_model, origins = _adapted(reference, images, first, 0, band)
+    magnification = fit_magnification(images, first, image_model, origins, likely_factor)
+    if magnification.factor != 1:
+        images = ParticleSource.of(magnification.applied_to(images.particles), model.grid)
+        fitted = None
     for _ in range(ATTEMPTS):
-        posterior, noise, radius = align_halves(reference, images, half, band)
+        posterior, noise, radius = align_halves(reference, images, half, band, fitted)
+        fitted = None
         images.particles.report_unusable(~posterior.usable, "left out")
         poses = posterior.to_poses(model.symmetry, model.grid.side_angstrom / radius)
         if not poses.matches:
@@ -121,14 +130,22 @@ def map_particles(
 
 
 def align_halves(
-    reference: ScreeningModel, images: ParticleSource, half: Array, band: int
+    reference: ScreeningModel,
+    images: ParticleSource,
+    half: Array,
+    band: int,
+    first: Adapted | None = None,
 ) -> tuple[PosePosterior, NoiseModel, float]:
-    """The posterior of every row, the images' noise, and the radius that alignment reached."""
+    """The posterior of every row, the images' noise, and the radius that alignment reached.
+
+    Args:
+        first: the model of the first half set's images, if it has been fitted already.
+    """
     trained, rows, radius = reference.model, images.particles.storage_order, 0.0
     posterior = PosePosterior.blank(len(rows), 1, 1)
-    for h, density in enumerate(reference.references):
+    for h in (0, 1):
         own = rows[half[rows] == h]
-        model, origins = adapt(images, own, trained.image_model(density, band), trained.origins)
+        model, origins = first if first and h == 0 else _adapted(reference, images, own, h, band)
         posterior.assign(own, align_globally(images, own, model, origins, title="Predicting"))
         radius = max(radius, model.radius)
     return posterior, replace(trained.noise, group_factors=model.noise.group_factors), radius
@@ -137,9 +154,9 @@ def align_halves(
 def refined(mapped: Mapped, group: PointGroup) -> Mapped:
     """Align each half set to its own map until that gains nothing. Junk gets another chance."""
     log.info("The molecule has changed shape: refining its own map")
-    images, half, mask = mapped.images, mapped.half, mapped.halves.mask
+    images, half, mask = mapped.images.cached(), mapped.half, mapped.halves.mask
     shared_radius = images.grid.side_angstrom / mapped.aligned_resolution_angstrom
-    starts = WeightedPoses.of(mapped.poses, ~images.reader.unusable)
+    starts = WeightedPoses.of(mapped.poses, mapped.poses.weights > 0)
     try:
         model = fit_model(images, mapped.weighted_poses, half, group, noise=mapped.noise)
         state = converge(images, RefinementState.at_start(model, starts, half, shared_radius))
@@ -165,6 +182,15 @@ def finest_halves(mapped: Mapped, group: PointGroup) -> HalfMaps:
     maps = half_maps(images, mapped.weighted_poses, mapped.half, group)
     mask = mapped.halves.mask.resampled(images.grid)
     return _with_mask(maps, mapped.poses, replace(mask, density=mask.density.clip(0, 1)))
+
+
+def _adapted(
+    reference: ScreeningModel, images: ParticleSource, rows: Array, half: int, band: int
+) -> Adapted:
+    trained = reference.model
+    return adapt(
+        images, rows, trained.image_model(reference.references[half], band), trained.origins
+    )
 
 
 def _weighted(poses: Poses, kept: Array) -> WeightedPoses:

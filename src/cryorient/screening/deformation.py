@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
-from scipy.sparse.linalg import LinearOperator, cg
 
 from cryorient.arrays import Array
 from cryorient.imaging import Grid, resample
@@ -110,6 +109,8 @@ class Bending:
         Args:
             spared: maps, such as of ligands, of which any amounts are fitted alongside.
         """
+        from scipy.sparse.linalg import LinearOperator, cg  # slow to import
+
         grid, noise = self.reference.grid, self.noise
         basis, frequencies = _basis(grid, suppleness), np.arange(len(self.gain)) / grid.box
         # Voxels are correlated, so each counts for its share of a resel.

@@ -106,7 +106,7 @@ class Difference:
         plain_z: the filtered residual, less the nuisance terms, over its noise alone. It is zero
             outside the region.
         magnification: the true pixel size over that which the map was made with.
-        doubt: how far `expected` may be wrong at each voxel, as a fraction of the protein's contrast.
+        doubt: how far `expected` may be wrong at each voxel, over the protein's contrast.
     """
 
     ground: GroundState

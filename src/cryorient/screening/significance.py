@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage, optimize, special
+from scipy import ndimage, special
 
 from cryorient.arrays import Array
 from cryorient.geometry import PointGroup
@@ -102,10 +102,10 @@ class NoiseField:
         radius = 2 * (3 * self.resels(region) / (4 * np.pi)) ** (1 / 3)  # in units of roughness
         freedom = max(self.resels(known_in), 10.0)
 
-        def excess(t: float) -> float:
-            tail = (1 + t * t / freedom) ** ((1 - freedom) / 2)
-            sizes = np.array([4 * radius, 2 * np.pi * radius**2, 4 * np.pi / 3 * radius**3])
-            densities = np.array([1, t, t * t - 1]) / (2 * np.pi) ** np.array([1, 1.5, 2])
-            return float(special.stdtr(freedom, -t) + tail * sizes @ densities - chance)
-
-        return float(optimize.brentq(excess, 2, 100))
+        t = np.geomspace(100, 2, 400)
+        tail = (1 + t * t / freedom) ** ((1 - freedom) / 2)
+        sizes = np.array([4 * radius, 2 * np.pi * radius**2, 4 * np.pi / 3 * radius**3])
+        densities = np.array([np.ones_like(t), t, t * t - 1])
+        densities /= (2 * np.pi) ** np.array([[1], [1.5], [2]])
+        chances = special.stdtr(freedom, -t) + tail * (sizes @ densities)
+        return float(np.interp(chance, chances, t))

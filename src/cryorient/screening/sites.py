@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-import gemmi
 import numpy as np
-from scipy.spatial import KDTree
 
 from cryorient.arrays import Array, PathArg
 from cryorient.errors import InputError
@@ -23,6 +21,8 @@ POINT_RADIUS_ANGSTROM, ATOM_RADIUS_ANGSTROM = 10.0, 5.0
 
 def site_voxels(site: Site, ground: GroundState, grid: Grid) -> Array:
     """Which voxels of the ground state lie in the site. `grid` is that of the model."""
+    from scipy.spatial import KDTree  # slow to import
+
     inside = np.zeros_like(ground.region)
     places = positions_of(np.argwhere(ground.region), ground.grid)
     if isinstance(site, str | PathLike) and Path(site).is_file():
@@ -66,6 +66,8 @@ def _point(site: Site) -> list[float]:
 
 def _atoms(path: Path) -> Array:
     """(n, 3) those of a model's ligands, or of all of it if it has none."""
+    import gemmi  # slow to import
+
     try:
         structure = gemmi.read_structure(str(path))
         structure.setup_entities()
