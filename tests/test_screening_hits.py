@@ -14,6 +14,7 @@ from cryorient.imaging import Grid, distance_from_centre
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.volume import Map
+from cryorient.report.screening import screening_report
 from cryorient.screening import records
 from cryorient.screening.campaign import judge_together
 from cryorient.screening.deformation import Deformation
@@ -209,3 +210,19 @@ def test_the_other_data_sets_say_how_much_a_place_varies(others, verdict, tmp_pa
     assert list(site.sigmas.values()) == pytest.approx([7, *others])
     assert (judged[0]["verdict"], len(judged[0]["hits"])) == (verdict, verdict == "ligand")
     assert judge_together(judged[:1], tmp_path, C1)[0][0]["verdict"] == "ligand"
+
+
+def test_the_report_has_a_column_for_each_site_and_its_mates(estimator, tmp_path):
+    def row(folder, *positions):
+        facts = {"occupancy": 0.5, "occupancy_sd": 0.1, "sigma_alone": 9} | records.hit_files(1)
+        numbers = ("particles", "resolution_angstrom", "view_coverage", "threshold_sigma")
+        hits = [facts | {"position_angstrom": own} for own in positions]
+        ok = {"input": "<i>", "folder": folder, "status": "ok", "verdict": "ligand", "hits": hits}
+        return records.BLANK_ROW | dict.fromkeys(numbers, 5) | ok
+
+    rows = [row("a", [20, 0, 5]), row("b", [0, 0, -30]), row("c", [-21, 1, 5], [0, 2, -30])]
+    rows, sites = judge_together(rows, tmp_path, point_group("C2"))
+    assert [[hit["site"] for hit in own["hits"]] for own in rows] == [[1], [2], [1, 2]]
+    page = screening_report(rows, sites, estimator.to_dict())
+    assert (page.count("<button>Site"), page.count('<td class="hit"')) == (2, 4)
+    assert "<i>" not in page

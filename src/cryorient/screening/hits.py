@@ -32,6 +32,7 @@ from cryorient.screening.significance import (
 
 # The chances that noise alone gives a data set a hit, and a change of shape.
 FALSE_HIT_CHANCE, FALSE_CHANGE_CHANCE = 0.01, 0.002
+AFTER_BENDING = 0.1  # a factor on the first, since what a fit leaves has longer tails than noise
 MOST_HITS = 10
 # Peaks are neighbours within so many times the length over which noise varies; about 18 Å.
 NEIGHBOURHOOD = 4.5
@@ -151,7 +152,8 @@ class Comparison:
             difference = replace(self._after(deformation), doubt=doubt)
             changes.append(self._described(deformation))
         site = self.site if deformation is None else self._moved_site(deformation)
-        threshold = self._threshold(difference, self.site, FALSE_HIT_CHANCE)
+        chance = FALSE_HIT_CHANCE * (AFTER_BENDING if deformation else 1)
+        threshold = self._threshold(difference, self.site, chance)
         ligands, others = self._sorted_peaks(difference, site, threshold, deformation is not None)
         hits = [self._hit(peak, difference, deformation) for peak in ligands[:MOST_HITS]]
         return Findings(hits, changes or others, threshold, difference, deformation, self.plain.z)

@@ -165,7 +165,8 @@ def _flattened(row: Row) -> Row:
     cells = {name: row[name] for name in _FIRST_COLUMNS}
     position = cells.pop("peak_position_angstrom") or [None] * 3
     cells |= {f"peak_{axis}_angstrom": value for axis, value in zip("xyz", position, strict=True)}
-    cells["stack_folder"] = cells.pop("stack_folder")  # last, for programs that count columns
+    for later in ("stack_folder", "missing_views"):  # last, for programs that count columns
+        cells[later] = cells.pop(later)
     best, worst = cells.pop("directional_range_angstrom") or (None, None)
     cells |= {"best_direction_angstrom": best, "worst_direction_angstrom": worst}
     cells |= {name: row[name] for name in _LATER_FIELDS} | {"hits": len(row["hits"])}
