@@ -120,6 +120,13 @@ def test_a_loop_that_moves_or_goes_is_no_ligand(ground):
         assert np.linalg.norm(found.changes[0].position_angstrom - loop.mean(axis=0)) < 11
 
 
+def test_the_rings_around_a_very_strong_ligand_are_nothing():
+    ground = GroundState.of(halves(density(PROTEIN), 0, noise=0.01), C1)
+    found = Comparison(ground, halves(density(ATOMS), 1, noise=0.01)).findings()
+    assert (len(found.hits), found.changes) == (1, [])
+    assert found.hits[0].peak.sigma > 100
+
+
 def test_a_slight_error_of_scale_is_measured_and_no_change(ground):
     found = findings(ground, density(PROTEIN / 1.008))
     assert (found.hits, found.changes) == ([], [])

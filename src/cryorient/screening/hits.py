@@ -251,10 +251,8 @@ class Comparison:
             needs_room: a hinge presses density together, so a gain inside the protein is no ligand.
         """
         region, z, level = self.ground.region, difference.z, difference.level
-        clear, reach = (
-            self._threshold(difference, region, FALSE_CHANGE_CHANCE),
-            self._reach(difference),
-        )
+        clear = self._threshold(difference, region, FALSE_CHANGE_CHANCE)
+        reach = self._reach(difference)
         gains = self._peaks(z, region, min(threshold, clear))
         losses = self._peaks(-z, region & (level > OCCUPIED_LEVEL), USUAL_LOSS_SIGMA)
 
@@ -268,18 +266,20 @@ class Comparison:
             stronger = [own for own in gains if own.sigma > 1.01 * peak.sigma]
             if peak.sigma - SECOND_RING * highest_near(peak, stronger) < threshold:
                 continue
-            loss = highest_near(peak, losses) - FIRST_RING * peak.sigma
-            is_paired = loss > 0 and peak.sigma * USUAL_LOSS_SIGMA < threshold * highest_near(
-                peak, losses
-            )
+            loss = highest_near(peak, losses)
+            is_paired = loss > peak.sigma * max(FIRST_RING, USUAL_LOSS_SIGMA / threshold)
             if not is_paired:
                 if not needs_room or peak.value_in(level, self.ground.grid) < VACANT_LEVEL:
                     ligands.append(peak)
             elif peak.sigma > clear:
                 changes.append(Change("rearranged", peak.position_angstrom, peak.sigma))
+        # A strong ligand also disturbs the scaling, a little, everywhere.
+        far_ring = SECOND_RING * max((own.sigma for own in gains), default=0)
         for peak in losses:
             told = any(peak.distance_angstrom(own.position_angstrom) < reach for own in changes)
-            if not told and peak.sigma - FIRST_RING * highest_near(peak, gains) > clear:
+            if not told and peak.sigma > clear + max(
+                FIRST_RING * highest_near(peak, gains), far_ring
+            ):
                 changes.append(Change("lost", peak.position_angstrom, -peak.sigma))
         return ligands, sorted(changes, key=lambda own: -abs(own.sigma))[:MOST_HITS]
 
