@@ -1,4 +1,7 @@
-"""Class averaging, scored by the referee, beside ASPIRE."""
+"""Class averaging, scored by the referee, beside ASPIRE.
+
+`python classes.py CASES OUT` scores the classes of gpcr-rough, gpcr-junk and the experimental sets.
+"""
 
 import json
 import sys
@@ -7,11 +10,13 @@ from pathlib import Path
 import mrcfile
 import numpy as np
 import starfile
+from scipy.stats import mannwhitneyu
 from timing import CRYORIENT, REFEREE, run, timed
 
-from cryorient.imaging import Grid, resample
+from cryorient.imaging import Grid, distance_from_centre, resample
 
 AVERAGED = 200
+SHELL_RADII_ANGSTROM = (38, 64)  # of apoferritin
 BETAGAL = REFEREE.parent / "data" / "betagal"
 
 
@@ -125,3 +130,61 @@ def clean_projections(case, out):
 def at_64_pixels(images):
     grid = Grid(images.shape[-1], 1.0)
     return resample(np.asarray(images), grid, grid.with_box(64))
+
+
+def classes(star, out, *options):
+    """Runs `classify`, and returns its table of particles."""
+    print(f"{out.name}: {run([*CRYORIENT, 'classify', star, '-o', out, '--overwrite', *options])}")
+    return starfile.read(out / "particles.star")["particles"]
+
+
+def views(truth, out, group):
+    command = [
+        sys.executable,
+        REFEREE / "score.py",
+        "classes",
+        truth,
+        out / "particles.star",
+        group,
+    ]
+    print(
+        "  {within_20:.3f} within 20° of their class's view".format(
+            **json.loads(run(command).output)
+        )
+    )
+
+
+def junk(truth, rows):
+    is_particle = starfile.read(truth)["particles"].refereeState.to_numpy() > 0
+    scores = rows.cryorientParticleScore.to_numpy()
+    particles, others = scores[is_particle], scores[~is_particle]
+    print(f"  AUC {mannwhitneyu(particles, others).statistic / len(particles) / len(others):.3f}")
+    print(f"  {np.mean(others > 5):.3f} of the junk scores above 5")
+    purity = rows.assign(good=is_particle).groupby("rlnClassNumber").good.mean()
+    print("  the fraction of particles in each class, by rank:", purity.round(2).tolist())
+
+
+def bright_shells(out, rows):
+    with mrcfile.open(out / "classes.mrcs") as stack:
+        radii = distance_from_centre(stack.data.shape[-1], 2).ravel() * stack.voxel_size.x
+        brightest = radii[stack.data.reshape(-1, len(radii)).argmax(axis=1)]
+    is_shell = (brightest > SHELL_RADII_ANGSTROM[0]) & (brightest < SHELL_RADII_ANGSTROM[1])
+    print(
+        f"  {is_shell[rows.rlnClassNumber - 1].mean():.3f} in classes where the shell is brightest"
+    )
+
+
+def main(cases, out):
+    for name in ("gpcr-rough", "gpcr-junk"):
+        rows = classes(cases / name / "blind_0.star", out / name, "--classes", 50)
+        views(cases / name / "particles_0.star", out / name, "C1")
+    junk(cases / "gpcr-junk" / "particles_0.star", rows)
+    classes(BETAGAL / "particles_posed.star", out / "betagal", "--classes", 20)
+    views(BETAGAL / "particles_posed.star", out / "betagal", "D2")
+    classes(BETAGAL / "particles_all_ctf.star", out / "betagal-all")
+    rows = classes(BETAGAL.parent / "apoferritin" / "particles.star", out / "apoferritin")
+    bright_shells(out / "apoferritin", rows)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

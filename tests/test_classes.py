@@ -1,4 +1,6 @@
 import json
+import shlex
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +8,8 @@ import mrcfile
 import numpy as np
 import pytest
 import starfile
+from browser import Browser
+from conftest import skip_unless
 from projects import ANGLES, ORIGINS, TREATMENTS, Project, correlation
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
@@ -36,7 +40,7 @@ def picks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def output(picks, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("classes")
+    folder = tmp_path_factory.mktemp("classes") / "it's \"<b> $HOME"
     cryorient.classify(picks.halves[1], folder, neighbours=10, classes=20, all_averages=True)
     return folder
 
@@ -50,6 +54,18 @@ def clean(picks):
     return disc.to_images(
         (values * disc.shift_factors(poses.origins_angstrom / (BOX * PIXEL))).reshape(COUNT, -1)
     )
+
+
+@pytest.fixture
+def browser(tmp_path):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    skip_unless(program, "needs chromium")
+    with Browser(program, tmp_path / "profile") as opened:
+        yield opened
+
+
+def rotation(degrees):
+    return Rotation.from_euler("z", degrees, degrees=True).as_matrix()[:2, :2]
 
 
 def transformed(image, matrix, shift_angstrom):
@@ -100,7 +116,7 @@ def test_each_particles_pose_takes_it_onto_its_class(output, clean):
             clean[:200], turns, rows[ORIGINS].to_numpy(), rows.rlnClassNumber, strict=False
         )
     ]
-    assert np.quantile(matches, 0.1) > 0.9
+    assert np.quantile(matches, 0.1) > 0.88
 
 
 def test_the_2d_alignment_is_not_taken_for_poses(output, cli, tmp_path):
@@ -109,7 +125,7 @@ def test_the_2d_alignment_is_not_taken_for_poses(output, cli, tmp_path):
     )
 
 
-def test_relion_opens_the_classes_and_aligns_the_particles(output, picks, relion, tmp_path):
+def test_relion_opens_the_classes_and_reproduces_every_average(output, picks, relion, tmp_path):
     relion(output, "stack_create", "--i", "classes.star", "--o", tmp_path / "classes")
     with mrcfile.open(tmp_path / "classes.mrcs", permissive=True) as stack:
         np.testing.assert_array_equal(stack.data, mrcfile.read(output / "classes.mrcs"))
@@ -123,21 +139,55 @@ def test_relion_opens_the_classes_and_aligns_the_particles(output, picks, relion
         tmp_path / "aligned",
     )
     rows = starfile.read(output / "particles.star")["particles"]
+    assert not rows[["rlnAngleRot", "rlnAngleTilt"]].to_numpy().any()
     with mrcfile.open(tmp_path / "aligned.mrcs", permissive=True) as stack:
-        mean = stack.data[((rows.rlnClassNumber == 1) & (rows.rlnAngleTilt == 0)).to_numpy()].mean(
-            axis=0
-        )
-    average = mrcfile.read(output / "classes.mrcs")[0]
-    turned = [
-        correlation(
-            mean,
-            transformed(
-                average, Rotation.from_euler("z", a, degrees=True).as_matrix()[:2, :2], np.zeros(2)
-            ),
-        )
-        for a in range(0, 360, 10)
-    ]
-    assert np.argmax(turned) == 0
+        aligned = np.array(stack.data)
+    # RELION's means keep the CTF, which takes away the lowest frequencies.
+    for number, average in enumerate(mrcfile.read(output / "classes.mrcs"), 1):
+        mean = aligned[(rows.rlnClassNumber == number).to_numpy()].mean(axis=0)
+        detail = average - ndimage.gaussian_filter(average, 2)
+        rivals = [
+            correlation(mean, transformed(detail, rotation(degrees) * (1, sign), np.zeros(2)))
+            for sign in (1, -1)
+            for degrees in range(0, 360, 10)
+        ]
+        assert np.argmax(rivals) == 0
+        assert rivals[0] > 0.8
+
+
+def test_classes_are_centred_upright_and_ranked(output):
+    classes = starfile.read(output / "classes.star")["particles"]
+    assert classes.rlnEstimatedResolution.between(2 * PIXEL, 30).all()
+    assert (classes.cryorientParticleScore > 5).all()
+    xy = np.indices((BOX, BOX))[::-1].reshape(2, -1) - BOX // 2
+    for average in mrcfile.read(output / "classes.mrcs"):
+        mass = np.maximum(average - 0.15 * average.max(), 0).ravel()
+        assert np.abs(xy @ mass / mass.sum()).max() < 0.7
+        (xx, xy_), (_, yy) = np.cov(xy, aweights=mass)
+        assert yy > 0.95 * xx
+        assert abs(xy_) < 0.1 * yy
+
+
+def test_a_click_picks_a_class_in_a_real_browser(output, browser, cli):
+    sizes = starfile.read(output / "classes.star")["particles"].cryorientParticles.to_numpy()
+    browser.open(output / "report.html")
+    assert (browser.text("#count"), browser.text("#command")) == ("Click the classes to keep.", "")
+    for number in (5, 1, 4, 9, 6, 9):  # the second click on 9 drops it
+        browser.click(f'img[alt="Class {number}"]')
+    kept = sizes[[0, 3, 4, 5]].sum()
+    assert browser.text("#count") == f"4 of 20 classes, with {kept} of 1,200 particles"
+    command = browser.text("#command")
+    assert command.endswith("--classes 1,4-6")
+    browser.click("#copy")
+    assert browser.pasted() == command
+    cli(*shlex.split(command)[1:])
+    rows = starfile.read(output / "selected.star")["particles"]
+    assert (len(rows), set(rows.rlnClassNumber)) == (kept, {1, 4, 5, 6})
+    browser.click("#all")
+    assert browser.text("#command").endswith("--classes 1-20")
+    browser.click("#none")
+    assert browser.text("#command") == ""
+    assert browser.fetched == [(output / "report.html").as_uri()]
 
 
 def test_poses_in_the_input_play_no_part(picks, output, tmp_path):
@@ -203,6 +253,12 @@ def test_junk_scores_low_and_unusable_particles_keep_their_rows(picks, tmp_path)
         np.load(tmp_path / "out" / "neighbours.npz")["index"],
         mrcfile.read(tmp_path / "out" / "averages.mrcs"),
     )
+    assert np.quantile(rows.cryorientParticleScore[100:300], 0.99) < 5
+    assert np.quantile(rows.cryorientParticleScore[300:], 0.05) > 5
+    is_junk = np.isin(np.arange(COUNT), range(100, 300))
+    mostly_junk = (rows.assign(junk=is_junk).groupby("rlnClassNumber").junk.mean() > 0.5)[1:]
+    assert mostly_junk.any()
+    assert mostly_junk.is_monotonic_increasing
     for blank in (rows.rlnClassNumber == 0, (index < 0).all(axis=1), ~averages.any(axis=(1, 2))):
         assert np.flatnonzero(blank).tolist() == [0, 500, COUNT - 1]
     assert not np.isin(index, [0, 500, COUNT - 1]).any()

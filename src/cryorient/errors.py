@@ -16,6 +16,7 @@ _NAMED_ALIKE = """
 # Each flag that a message may name, and what stands for it in Python.
 ARGUMENTS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _NAMED_ALIKE.split()} | {
     "--cs": "cs_mm=",
+    "--diameter": "diameter_angstrom=",
     "--flip": "flip=True",
     "--force-symmetry": "force_symmetry=True",
     "--halves": "halves=True",

@@ -23,13 +23,18 @@ from cryorient.classes.kmeans import (
     matching_device,
     spread_seeds,
 )
-from cryorient.classes.neighbours import diffusion_neighbours, invariant_neighbours, neighbour_means
+from cryorient.classes.neighbours import (
+    Neighbours,
+    diffusion_neighbours,
+    invariant_neighbours,
+    neighbour_means,
+)
 from cryorient.classes.steerable_pca import Components, steerable_pca
 from cryorient.classes.whitening import Whitened
 from cryorient.compute.cluster import map_shares
 from cryorient.compute.devices import device_of
 from cryorient.compute.progress import Advance
-from cryorient.compute.threads import joined, parallel_map, pieces, split
+from cryorient.compute.threads import evenly, joined, parallel_map, pieces, split
 from cryorient.geometry.grids import hexagonal_lattice
 from cryorient.imaging.disc import FourierDisc
 from cryorient.imaging.fourier_bessel import fourier_bessel_functions
@@ -40,11 +45,11 @@ FARTHEST = 0.22
 CENTRED = 0.006
 FAR_OFF_CENTRE = 0.025
 MEAN_STEP, WIDE_STEP, NEAR_STEP = 0.025, 0.022, 0.012
-MEAN_ROUNDS, NEIGHBOUR_ROUNDS = 6, 4
+MEAN_ROUNDS, NEIGHBOUR_ROUNDS, POLISHING_ROUNDS = 6, 4, 2
 CLASS_ROUNDS_ARE_WIDE = (True, True, False) * 2
 TRAINING_IMAGES, FOLDS = 2400, 4
 IMAGES_PER_CLASS, MOST_CLASSES = 30, 48
-NEIGHBOURS, LANDMARKS = 20, 160
+NEIGHBOURS, LANDMARKS, POLISHING_LANDMARKS = 20, 160, 80
 # A class is never quite an image's own view, so it is trusted a little less than fully.
 LIKENESS = 0.85
 ROWS_PER_TASK, USUAL_SHIFTS = 2048, 50
@@ -55,7 +60,7 @@ COARSE_PRIOR, SHIFTS_KEPT = 6, 14
 
 
 @dataclass(frozen=True)
-class Templates:
+class OriginTemplates:
     """Coefficients (templates, ·) in a basis, the mean included, and the angles to try them at."""
 
     disc: FourierDisc
@@ -64,15 +69,18 @@ class Templates:
     angles: int = ANGLES
 
     @classmethod
-    def of(cls, disc: FourierDisc, components: Components, means: Array) -> "Templates":
+    def of(cls, disc: FourierDisc, components: Components, means: Array) -> "OriginTemplates":
         # The mean is part of every template, so its own match at each shift counts.
         return cls(disc, components.basis, LIKENESS * means + components.mean)
 
     @cached_property
-    def low_passed(self) -> "Templates":
+    def low_passed(self) -> "OriginTemplates":
         """On the first tiles, in the few functions that hold most of what is left of them."""
         basis, functions = _coarse_basis(self.disc)
-        transforms, centred = self.basis.synthesise(self.coefficients), np.zeros((len(self), 2))
+        transforms, centred = (
+            self.basis.synthesise(self.coefficients),
+            np.zeros((len(self.coefficients), 2)),
+        )
         blocks = np.split(basis.expand(transforms, centred), basis.layout.starts[1:-1], axis=1)
         eigen = [np.linalg.eigh((block.T @ block.conj()).real) for block in blocks]
         least = np.sort(np.concatenate([power for power, _ in eigen]))[-COARSE_FUNCTIONS:][0]
@@ -82,10 +90,7 @@ class Templates:
             if power[-1] >= least
         }
         basis = SteerableBasis.from_radial(basis.frequencies, radial)
-        return Templates(self.disc, basis, basis.expand(transforms, centred), COARSE_ANGLES)
-
-    def __len__(self) -> int:
-        return len(self.coefficients)
+        return OriginTemplates(self.disc, basis, basis.expand(transforms, centred), COARSE_ANGLES)
 
     def posterior(self, transforms: Array, trials: Array, variance: float) -> tuple[Array, Array]:
         """The probabilities (n, shifts) of trial origins (n, shifts, 2), and the best templates."""
@@ -121,45 +126,74 @@ def _coarse_basis(disc: FourierDisc) -> tuple[SteerableBasis, dict[int, Array]]:
 
 
 def centre(whitened: Whitened, seed: int = 0, most_rounds: int = NEIGHBOUR_ROUNDS) -> Array:
-    """Origins (n, 2): moving an image by its origin centres it."""
+    """Origins (n, 2): moving an image by its origin centres it.
+
+    `most_rounds` limits those against neighbours, for far-off picks. 0 is for a caller that
+    will centre such picks again.
+    """
     rng, functions = np.random.default_rng(seed), fourier_bessel_functions(whitened.disc)
     rows = rng.permutation(len(whitened))[:TRAINING_IMAGES]
-    sample = replace(
-        whitened,
-        spectra=whitened.spectra[rows],
-        rows=whitened.rows[rows],
-        levels=whitened.levels[rows],
-    )
+    sample = whitened[rows]
     origins, variance = centre_on_mean(sample, functions)
     origins, variance = centre_on_classes(sample, functions, origins, variance, rng)
     if variance < CENTRED**2:
         return np.zeros((len(whitened), 2))
     rounds = most_rounds if variance > FAR_OFF_CENTRE**2 else 1
+    if not rounds and len(sample) == len(whitened):
+        return origins[np.argsort(rows)]
+    rounds = max(rounds, 1)
     for round_ in range(rounds):
         components = steerable_pca(sample, origins, functions)
         images = components.expand_all(sample, origins)
         graph = invariant_neighbours(components, images, 3 * NEIGHBOURS // 2)
-        means = neighbour_means(
-            components, images, diffusion_neighbours(graph, NEIGHBOURS, seed)[0]
-        )
-        templates = spread_seeds(
-            components.basis.layout, means[round_ % 2 :: 2], min(LANDMARKS, len(sample) // 6)
-        )
-        spectra = (whitened if round_ + 1 == rounds else sample).spectra
-        work = partial(_match_twice, Templates.of(whitened.disc, components, templates), variance)
-        origins = np.concatenate(list(map_shares("Centring", work, spectra)))
+        found = diffusion_neighbours(graph, NEIGHBOURS, seed)[0]
+        templates = _landmarks(whitened.disc, components, images, found, round_ % 2, LANDMARKS)
+        transforms = (whitened if round_ + 1 == rounds else sample).spectra
+        work = partial(_match_twice, templates, variance)
+        origins = np.concatenate(list(map_shares("Centring", work, transforms)))
     return origins
 
 
-def _match_twice(templates: Templates, variance: float, spectra: Array, advance: Advance) -> Array:
+def centre_on_neighbours(
+    whitened: Whitened, origins: Array, components: Components, neighbours: Neighbours
+) -> Array:
+    """Polish origins (n, 2) that are nearly right, so that images of like views share a centre."""
+    variance = float((origins**2).mean())
+    for round_ in range(POLISHING_ROUNDS):
+        images = components.expand_all(whitened, origins)
+        templates = _landmarks(
+            whitened.disc, components, images, neighbours, round_, POLISHING_LANDMARKS
+        )
+        origins = match_origins(whitened.spectra, templates, variance, origins)[0]
+    return origins
+
+
+def _landmarks(
+    disc: FourierDisc,
+    components: Components,
+    images: Array,
+    neighbours: Neighbours,
+    first: int,
+    most: int,
+) -> OriginTemplates:
+    """Distinct averages of neighbours, which cover the rare views too."""
+    rows = evenly(np.arange(len(images)), TRAINING_IMAGES)[first::2]
+    means = neighbour_means(components, images, neighbours[rows].first(NEIGHBOURS))
+    count = min(most, len(images) // 6)
+    return OriginTemplates.of(disc, components, spread_seeds(components.basis.layout, means, count))
+
+
+def _match_twice(
+    templates: OriginTemplates, variance: float, transforms: Array, advance: Advance
+) -> Array:
     """Origins (n, 2), from shifts over the whole prior and then from finer ones."""
-    pairs = USUAL_SHIFTS * len(spectra) * len(templates)
+    pairs = USUAL_SHIFTS * len(transforms) * len(templates.coefficients)
     device, origins = matching_device(templates.basis.layout, templates.coefficients, pairs), []
-    for own in split(spectra, TRAINING_IMAGES * device.batch_factor):
-        own = device.put(own)
-        rough = _match(own, templates, variance)[0]
-        origins.append(_match(own, templates, variance, rough)[0])
-        advance(len(own))
+    for batch in split(transforms, TRAINING_IMAGES * device.batch_factor):
+        batch = device.put(batch)
+        rough = match_origins(batch, templates, variance)[0]
+        origins.append(match_origins(batch, templates, variance, rough)[0])
+        advance(len(batch))
     return np.concatenate(origins)
 
 
@@ -171,12 +205,12 @@ def centre_on_mean(whitened: Whitened, functions: dict[int, Array]) -> tuple[Arr
     waves = np.stack([factors.real, factors.imag], axis=2)
     squares = (shifts**2).sum(axis=1)
 
-    spectra = whitened.spectra.reshape(len(whitened), -1)
+    transforms = whitened.spectra.reshape(len(whitened), -1)
     origins, variance = np.zeros((len(whitened), 2)), (FARTHEST / 4) ** 2
     for _ in range(MEAN_ROUNDS):
         profile = functions[0] @ basis.expand(whitened.spectra, origins).real.mean(axis=0)
         templates = (waves * profile.reshape(len(disc), 1, -1)).reshape(len(shifts), -1)
-        weights = special.softmax(2 * spectra @ templates.T - squares / (2 * variance), axis=1)
+        weights = special.softmax(2 * transforms @ templates.T - squares / (2 * variance), axis=1)
         origins, variance = weights @ shifts, max((weights @ squares).mean() / 2, MEAN_STEP**2 / 16)
     return origins, float(variance)
 
@@ -198,14 +232,16 @@ def centre_on_classes(
         if round_ == 0:
             assignment = kmeans(components, images, images[:classes] * components.shrinkage(), 3)[0]
         assignment, spread = replace(assignment, label=_refill(assignment.label, classes, rng)), 0.0
-        for own in (fold == number for number in range(FOLDS)):
+        for in_fold in (fold == number for number in range(FOLDS)):
             # An image is matched to averages that hold none of its own noise.
-            means = class_means(components, images[~own], assignment[~own], classes)[0]
-            templates = Templates.of(whitened.disc, components, means)
-            spectra, around = whitened.spectra[own], None if wide else origins[own]
-            origins[own], spreads, label = _match(spectra, templates, variance, around)
-            images[own] = components.expand(spectra, origins[own])
-            assignment[own] = align_to(layout, images[own], means, label)
+            means = class_means(components, images[~in_fold], assignment[~in_fold], classes)[0]
+            templates = OriginTemplates.of(whitened.disc, components, means)
+            transforms, around = whitened.spectra[in_fold], None if wide else origins[in_fold]
+            origins[in_fold], spreads, label = match_origins(
+                transforms, templates, variance, around
+            )
+            images[in_fold] = components.expand(transforms, origins[in_fold])
+            assignment[in_fold] = align_to(layout, images[in_fold], means, label)
             spread += spreads.sum() / len(whitened)
         origins -= class_offsets(
             whitened.disc, components, images, origins, assignment, classes, variance
@@ -224,8 +260,8 @@ def _refill(label: Array, classes: int, rng: np.random.Generator) -> Array:
     return label
 
 
-def _match(
-    transforms: Array, templates: Templates, variance: float, around: Array | None = None
+def match_origins(
+    transforms: Array, templates: OriginTemplates, variance: float, around: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """Try shifts over the whole prior, or around some origins, on the transforms' device.
 
@@ -247,7 +283,7 @@ def _match(
 
 
 def _likely_shifts(
-    transforms: Array, templates: Templates, variance: float, step: float, reach: float
+    transforms: Array, templates: OriginTemplates, variance: float, step: float, reach: float
 ) -> Array:
     """(n, shifts, 2) the points of a lattice that a search at low resolution favours."""
     fine, coarse = hexagonal_lattice(step, reach), hexagonal_lattice(COARSE_STEP, reach)

@@ -1,14 +1,19 @@
 """The whole of class averaging, from particles to neighbours and ranked classes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+from scipy import ndimage
 
+from cryorient.alignment.junk import particle_probabilities
 from cryorient.arrays import Array
-from cryorient.classes.averages import class_averages, neighbour_averages
-from cryorient.classes.centring import centre
+from cryorient.classes.averages import CLASS_BOX, Averager, neighbour_averages
+from cryorient.classes.centring import FAR_OFF_CENTRE, centre, centre_on_neighbours
+from cryorient.classes.class_centres import class_offsets
+from cryorient.classes.diameter import RADIUS_RANGE, particle_diameter
 from cryorient.classes.kmeans import Assignment, kmeans, spread_seeds
 from cryorient.classes.neighbours import (
     Neighbours,
@@ -17,9 +22,13 @@ from cryorient.classes.neighbours import (
     neighbour_means,
     triplet_consistency,
 )
+from cryorient.classes.presentation import ranking, resolutions_angstrom, upright
+from cryorient.classes.references import Fits
+from cryorient.classes.refinement import WIDEST_BAND, reference_count, refine_classes
 from cryorient.classes.steerable_pca import Components, steerable_pca, structure_found
-from cryorient.classes.whitening import Whitened, whiten
+from cryorient.classes.whitening import BAND, Whitened, whiten
 from cryorient.errors import InputError
+from cryorient.imaging.fourier_bessel import fourier_bessel_functions
 from cryorient.limits import MAX_CLASSES, MAX_NEIGHBOURS, MIN_IMAGES_TO_CLASSIFY
 from cryorient.particles import Particles
 
@@ -29,21 +38,28 @@ SMALLEST_BOX = 24
 USUAL_NEIGHBOURS, USUAL_CLASSES, GRAPH_NEIGHBOURS = 40, 36, 50
 IMAGES_PER_NEIGHBOUR, IMAGES_PER_CLASS = 40, 50
 SEED_CANDIDATES = 2000
-KMEANS_ROUNDS = {"vdm": 5, "kmeans": 20}
+KMEANS_ROUNDS = {"vdm": 3, "kmeans": 20}
+WAVES_ACROSS = 11  # the particle, at least, for finding neighbours
+EVEN_ODDS = 0.5
+MOST_CLASSES_COMPARED = 200  # pair by pair, for their centres
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Classification:
     """What `classify` finds. Arrays have one row for each usable particle, `whitened.rows`.
 
     Attributes:
-        origins: (n, 2) in fractions of the box.
+        origins: (n, 2) in fractions of the box, at which neighbours were compared.
         invariant: the neighbours by d_RID, which make the graph.
         neighbours: those after vector diffusion; the same with method "kmeans".
         eigenvalues: (frequencies, ·) of the graph; None with method "kmeans".
-        quality: (n,) the triplet consistency, from 0 to 1.
-        assignment: to the classes, which are numbered from 0, best first.
+        particle_scores: (n,) the log of how much likelier each is as the molecule than as junk.
+        assignment: to the classes, which are numbered from 0, best first. None is mirrored.
+        class_origins: (n, 2) in fractions of the box, which centre each image on its class.
         averages: (classes, box, box), on the particles' grid.
+        class_resolutions_angstrom: (classes,) at FRC 0.143 between independent halves.
+        told_apart: False if the images support fewer classes than `classes_asked`.
+        aligned_resolution_angstrom: the finest detail that took part in the alignment.
     """
 
     particles: Particles
@@ -53,13 +69,33 @@ class Classification:
     invariant: Neighbours
     neighbours: Neighbours
     eigenvalues: Array | None
-    quality: Array
+    particle_scores: Array
     assignment: Assignment
+    class_origins: Array
     averages: Array
+    class_resolutions_angstrom: Array
+    classes_asked: int
+    told_apart: bool
+    diameter_angstrom: float
+    aligned_resolution_angstrom: float
+
+    def __repr__(self) -> str:
+        return f"Classification({len(self.whitened):,} particles in {len(self.averages)} classes)"
+
+    @property
+    def quality(self) -> Array:
+        """(n,) the probability of being a particle, from even odds."""
+        return particle_probabilities(self.particle_scores, EVEN_ODDS)
 
     @property
     def class_sizes(self) -> Array:
         return np.bincount(self.assignment.label)
+
+    @property
+    def class_scores(self) -> Array:
+        """(classes,) the median particle score."""
+        label = self.assignment.label
+        return np.asarray(ndimage.median(self.particle_scores, label, np.unique(label)))
 
     @property
     def class_quality(self) -> Array:
@@ -108,13 +144,25 @@ class Classification:
             "neighbours": self.neighbours.index.shape[1],
             "class_sizes": self.class_sizes.tolist(),
             "class_quality": self.class_quality.tolist(),
+            "class_scores": self.class_scores.tolist(),
+            "class_resolutions_angstrom": self.class_resolutions_angstrom.tolist(),
+            "classes_asked": self.classes_asked,
+            "told_apart": self.told_apart,
+            "diameter_angstrom": self.diameter_angstrom,
+            "aligned_resolution_angstrom": self.aligned_resolution_angstrom,
+            "median_particle_score": float(np.median(self.particle_scores)),
             "median_quality": float(np.median(self.quality)),
             "median_offset_angstrom": float(np.median(np.hypot(*self.origins_angstrom.T))),
         }
 
 
 def classify_particles(
-    particles: Particles, method: str, neighbours: int | None, classes: int | None, seed: int
+    particles: Particles,
+    method: str,
+    neighbours: int | None,
+    classes: int | None,
+    seed: int,
+    diameter_angstrom: float | None = None,
 ) -> Classification:
     """No pose or origin in the table is read."""
     if method not in KMEANS_ROUNDS:
@@ -123,6 +171,8 @@ def classify_particles(
         raise InputError(
             f"{particles.path}: classification needs a box of at least {SMALLEST_BOX} px"
         )
+    if diameter_angstrom is not None:
+        _check_diameter(particles, diameter_angstrom)
     _counts(particles, len(particles), neighbours, classes)  # refuse before the images are read
     whitened = whiten(particles)
     neighbours, classes = _counts(particles, len(whitened), neighbours, classes)
@@ -131,36 +181,104 @@ def classify_particles(
             f"{particles.path}: the images look like pure noise, so there is nothing to classify"
         )
 
-    origins = centre(whitened, seed)
-    components = steerable_pca(whitened, origins)
-    images = components.expand_all(whitened, origins)
-    degree = int(np.clip(len(images) // IMAGES_PER_NEIGHBOUR, 10, GRAPH_NEIGHBOURS))
-    invariant = invariant_neighbours(components, images, max(degree, neighbours), seed)
-    if method == "vdm":
-        found, eigenvalues = diffusion_neighbours(
-            invariant.first(degree), max(neighbours, 10), seed
-        )
+    origins = centre(whitened, seed, most_rounds=0)
+    if diameter_angstrom is None:
+        diameter = particle_diameter(particles, whitened, origins, seed)
     else:
-        found, eigenvalues = invariant.first(max(neighbours, 10)), None
-    quality = triplet_consistency(components, images, found)
+        diameter = min(diameter_angstrom / particles.grid.side_angstrom, 2 * RADIUS_RANGE[1])
+    if (band := min(WAVES_ACROSS / diameter, WIDEST_BAND, particles.grid.box / 2)) > 1.2 * BAND:
+        whitened = whiten(particles, band)  # a small particle in a large box
+    search = _NeighbourSearch(
+        whitened, fourier_bessel_functions(whitened.disc, diameter / 2), method, neighbours, seed
+    )
+    components, images = search.expand(origins)
+    invariant, found, eigenvalues = search.find(components, images)
 
-    seeds = _first_templates(
-        components, images, found if method == "vdm" else None, quality, classes, seed
+    count = reference_count(classes, len(images))
+    seeds = _first_templates(components, images, found if method == "vdm" else None, count, seed)
+    first = kmeans(components, images, seeds, KMEANS_ROUNDS[method])[0]
+    start = Fits(first, origins, np.ones(len(origins)))
+    refined = refine_classes(particles, whitened.rows, start, diameter, classes, seed)
+
+    fits = upright(refined.fits, refined.references, diameter / 2)
+    order = ranking(fits.assignment.label, particle_probabilities(refined.scores, EVEN_ODDS))
+    rank = np.zeros(order.max() + 1, int)
+    rank[order] = np.arange(len(order))
+    assignment = replace(fits.assignment, label=rank[fits.assignment.label])
+    if origins.std() > FAR_OFF_CENTRE:  # the classes have centred such picks better
+        origins = search.on_one_centre(fits.origins, assignment)
+        origins = centre_on_neighbours(whitened, origins, search.expand(origins)[0], found)
+        invariant, found, eigenvalues = search.find(*search.expand(origins))
+    averager = Averager(particles, whitened, fits.origins, CLASS_BOX)
+    sums, weights = averager.half_sums(assignment, len(order), refined.halves)
+    resolutions = resolutions_angstrom(
+        refined.half_sums[order], sums, refined.band, diameter / 2, averager.grid
     )
-    assignment = _ranked(kmeans(components, images, seeds, KMEANS_ROUNDS[method])[0], quality)
-    averages = class_averages(particles, whitened, origins, assignment, assignment.label.max() + 1)
     return Classification(
-        particles,
-        method,
-        whitened,
-        origins,
-        invariant.first(neighbours),
-        found.first(neighbours),
-        eigenvalues,
-        quality,
-        assignment,
-        averages,
+        particles=particles,
+        method=method,
+        whitened=whitened,
+        origins=origins,
+        invariant=invariant.first(neighbours),
+        neighbours=found.first(neighbours),
+        eigenvalues=eigenvalues,
+        particle_scores=refined.scores,
+        assignment=assignment,
+        class_origins=fits.origins,
+        averages=averager.finish(sums, weights, particles.grid, radius=diameter / 2),
+        class_resolutions_angstrom=resolutions,
+        classes_asked=classes,
+        told_apart=refined.told_apart,
+        diameter_angstrom=diameter * particles.grid.side_angstrom,
+        aligned_resolution_angstrom=particles.grid.side_angstrom / refined.band,
     )
+
+
+@dataclass(frozen=True)
+class _NeighbourSearch:
+    """Stages 2, 4 and 5, in Fourier-Bessel functions that fit the particle."""
+
+    whitened: Whitened
+    functions: dict[int, Array]
+    method: str
+    neighbours: int
+    seed: int
+
+    def expand(self, origins: Array) -> tuple[Components, Array]:
+        components = steerable_pca(self.whitened, origins, self.functions)
+        return components, components.expand_all(self.whitened, origins)
+
+    def find(
+        self, components: Components, images: Array
+    ) -> tuple[Neighbours, Neighbours, Array | None]:
+        """By the invariant distance; after any vector diffusion; and the graph's eigenvalues."""
+        degree = int(np.clip(len(images) // IMAGES_PER_NEIGHBOUR, 10, GRAPH_NEIGHBOURS))
+        invariant = invariant_neighbours(
+            components, images, max(degree, self.neighbours), self.seed
+        )
+        count = max(self.neighbours, 10)
+        if self.method != "vdm":
+            return invariant, invariant.first(count), None
+        return invariant, *diffusion_neighbours(invariant.first(degree), count, self.seed)
+
+    def on_one_centre(self, origins: Array, assignment: Assignment) -> Array:
+        """Origins with which images of like classes match, and not only those of one."""
+        classes, disc = assignment.label.max() + 1, self.whitened.disc
+        if classes > MOST_CLASSES_COMPARED:
+            return origins
+        expansion = self.expand(origins)
+        return origins - class_offsets(
+            disc, *expansion, origins, assignment, classes, origins.var()
+        )
+
+
+def _check_diameter(particles: Particles, diameter_angstrom: float) -> None:
+    least, most = 2 * RADIUS_RANGE[0] * particles.grid.side_angstrom, particles.grid.side_angstrom
+    if not least <= diameter_angstrom <= most:
+        raise InputError(
+            f"{particles.path}: --diameter must be from {math.ceil(least)} to {math.floor(most)} Å "
+            f"in a box of {particles.grid}, not {diameter_angstrom:g}"
+        )
 
 
 def _counts(
@@ -192,7 +310,6 @@ def _first_templates(
     components: Components,
     images: Array,
     neighbours: Neighbours | None,
-    quality: Array,
     classes: int,
     seed: int,
 ) -> Array:
@@ -200,14 +317,8 @@ def _first_templates(
     rows = np.random.default_rng(seed).permutation(len(images))[: max(SEED_CANDIDATES, 2 * classes)]
     if neighbours is None:
         return images[rows[:classes]] * components.shrinkage()
-    rows = rows[np.argsort(-quality[rows])][: max(3 * len(rows) // 4, classes)]
+    consistency = triplet_consistency(components, images, neighbours)
+    rows = rows[np.argsort(-consistency[rows])][: max(3 * len(rows) // 4, classes)]
     return spread_seeds(
         components.basis.layout, neighbour_means(components, images, neighbours[rows]), classes
     )
-
-
-def _ranked(assignment: Assignment, quality: Array) -> Assignment:
-    """Drop empty classes, and number the rest by mean quality. A small class counts for less."""
-    _, label, sizes = np.unique(assignment.label, return_inverse=True, return_counts=True)
-    merit = np.bincount(label, quality) / (sizes + 0.05 * sizes.mean() + 1)
-    return replace(assignment, label=np.argsort(np.argsort(-merit))[label])

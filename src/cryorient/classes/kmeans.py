@@ -19,16 +19,16 @@ SECONDS_PER_PAIR = 6e-8
 
 @dataclass(frozen=True)
 class Assignment:
-    """Each image's class (n,), which it matches after it is mirrored, if `mirror`, and turned."""
+    """Each image's class (n,), which it matches after it is mirrored, if `mirror`, and rotated."""
 
     label: Array
     mirror: Array
     angle_radians: Array
 
-    def __getitem__(self, rows: Array) -> "Assignment":
+    def __getitem__(self, rows: Array | slice) -> "Assignment":
         return Assignment(self.label[rows], self.mirror[rows], self.angle_radians[rows])
 
-    def __setitem__(self, rows: Array, new: "Assignment") -> None:
+    def __setitem__(self, rows: Array | slice, new: "Assignment") -> None:
         self.label[rows], self.mirror[rows], self.angle_radians[rows] = (
             new.label,
             new.mirror,

@@ -26,7 +26,7 @@ TRIPLET_NEIGHBOURS = 16
 class Neighbours:
     """Each image's neighbours, best first; all (n, k).
 
-    A neighbour matches its image after it is mirrored, if `mirror`, and then turned by the angle.
+    A neighbour matches its image after it is mirrored, if `mirror`, and then rotated by the angle.
     """
 
     index: Array
@@ -93,10 +93,10 @@ def invariant_neighbours(
     device = matching_device(layout, weighted, len(images) ** 2)
     with progress("Comparing", len(images)) as advance:
 
-        def nearest(own: Array) -> Array:
-            correlations = layout.best_correlations(device.put(own), blocks, ANGLES)
+        def nearest(batch: Array) -> Array:
+            correlations = layout.best_correlations(device.put(batch), blocks, ANGLES)
             order = device.xp.argpartition(correlations[:, : len(images)], -count, axis=1)
-            advance(len(own))
+            advance(len(batch))
             return device.get(order[:, -count:].copy())
 
         tasks = split(weighted, IMAGES_PER_TASK * device.batch_factor)

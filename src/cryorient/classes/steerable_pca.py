@@ -18,7 +18,7 @@ IMAGES_FOR_COVARIANCE = 10_000
 IMAGES_PER_TASK = 256
 MOST_COMPONENTS = 200
 CLEAR_MEAN = 6  # χ² for each degree of freedom
-# The weakest components are dropped while those left hold this share of the information.
+# The weakest components are dropped while those left hold this fraction of the information.
 INFORMATION_KEPT = 0.99
 
 
@@ -59,20 +59,15 @@ def steerable_pca(
     means, covariances, count = moments(whitened, origins, functions)
     found = []
     for m, covariance in covariances.items():
-        values, axes = np.linalg.eigh(covariance)
-        ratio = len(values) / (count * (2 if m else 1))
-        # The spiked model: an eigenvalue above the edge of the noise's is (1 + λ)·(1 + ratio/λ).
-        excess = values - 1 - ratio
-        above = values > (1 + np.sqrt(ratio)) ** 2
-        variance = (excess[above] + np.sqrt(excess[above] ** 2 - 4 * ratio)) / 2
-        found += [(value, m, axis) for value, axis in zip(variance, axes.T[above], strict=True)]
+        variance, axes = above_noise(covariance, count * (2 if m else 1))
+        found += [(value, m, axis) for value, axis in zip(variance, axes.T, strict=True)]
     found = sorted(found, key=lambda component: -component[0])[:MOST_COMPONENTS]
     information = np.cumsum([value**2 / (1 + 2 * value) for value, _, _ in found])
     found = found[: np.count_nonzero(information < INFORMATION_KEPT * information[-1:]) + 1]
     if not found:  # the mean alone, so that later stages have something to work on
         found = [(1e-6, 0, means / max(np.linalg.norm(means), 1e-30))]
     axes_by_order = {
-        m: np.array([axis for _, own, axis in found if own == m]).T for _, m, _ in found
+        m: np.array([axis for _, order, axis in found if order == m]).T for _, m, _ in found
     }
     radial = {m: functions[m] @ axes.astype(np.float32) for m, axes in axes_by_order.items()}
     basis = SteerableBasis.from_radial(whitened.disc.frequencies, radial)
@@ -84,6 +79,19 @@ def steerable_pca(
     )
 
 
+def above_noise(covariance: Array, samples: int) -> tuple[Array, Array]:
+    """The signal's variances (k,) and axes (·, k), where noise adds the identity to a covariance.
+
+    In the spiked model (Baik and Silverstein 2006), a variance λ gives the eigenvalue
+    (1 + λ)·(1 + ratio/λ), if that is above the edge of the noise's.
+    """
+    values, axes = np.linalg.eigh(covariance)
+    ratio = len(values) / samples
+    above = values > (1 + np.sqrt(ratio)) ** 2
+    excess = values[above] - 1 - ratio
+    return (excess + np.sqrt(np.maximum(excess**2 - 4 * ratio, 0))) / 2, axes[:, above]
+
+
 def moments(
     whitened: Whitened, origins: Array, functions: dict[int, Array]
 ) -> tuple[Array, dict[int, Array], int]:
@@ -93,7 +101,7 @@ def moments(
     rows = np.arange(0, len(whitened), -(-len(whitened) // IMAGES_FOR_COVARIANCE))
     tasks = [rows[piece] for piece in pieces(len(rows), IMAGES_PER_TASK)]
     values = np.concatenate(
-        parallel_map(lambda own: basis.expand(whitened.spectra, origins[own], own), tasks)
+        parallel_map(lambda some: basis.expand(whitened.spectra, origins[some], some), tasks)
     )
     blocks = dict(
         zip(layout.orders.tolist(), np.split(values, layout.starts[1:-1], axis=1), strict=True)
@@ -120,7 +128,7 @@ def structure_found(whitened: Whitened, seed: int = 0) -> bool:
         return True
     # Both covariances are noisy, and many directions are tried.
     return any(
-        np.linalg.eigvals(np.linalg.solve(control[m], own)).real.max()
-        > np.exp(4 * np.sqrt((len(own) + 6) / count)) + 0.1
-        for m, own in centred.items()
+        np.linalg.eigvals(np.linalg.solve(control[m], covariance)).real.max()
+        > np.exp(4 * np.sqrt((len(covariance) + 6) / count)) + 0.1
+        for m, covariance in centred.items()
     )

@@ -11,29 +11,27 @@ from cryorient.diffusion.vector import plane_transforms
 from cryorient.geometry import Poses
 from cryorient.io.star import with_columns
 from cryorient.particles import Particles
-from cryorient.particles.metadata import TYPICAL_MICROSCOPE, Metadata, plain_optics
+from cryorient.particles.metadata import PARTICLE_SCORE, TYPICAL_MICROSCOPE, Metadata, plain_optics
 
 QUALITY = "cryorientQuality"
+UNUSABLE_SCORE = -1000.0  # below any bound that a user would set
 
 
 def classified_particles(result: Classification) -> Particles:
-    """The input's table with each particle's class, alignment and quality.
+    """The input's table with each particle's class, alignment and scores.
 
-    The pose takes the image onto its class average, seen along z: the tilt is 0°, or 180° for a
-    mirror image. An unusable particle is in class 0.
+    The pose takes the image onto its class average, seen along z: only psi and the origin are
+    not zero. An unusable particle is in class 0.
     """
-    mirror = result.by_input_row(result.assignment.mirror)
-    rotations = np.zeros((len(mirror), 3, 3))
-    rotations[:, :2, :2] = plane_transforms(
-        mirror, result.by_input_row(result.assignment.angle_radians).astype(float)
-    )
-    rotations[:, 2, 2] = np.where(mirror, -1, 1)
-    particles = result.particles.with_poses(
-        Poses(rotations, result.by_input_row(result.origins_angstrom))
-    )
+    angles = result.by_input_row(result.assignment.angle_radians).astype(float)
+    rotations = np.tile(np.eye(3), (len(angles), 1, 1))
+    rotations[:, :2, :2] = plane_transforms(np.zeros(len(angles), bool), angles)
+    origins_angstrom = result.class_origins * result.particles.grid.side_angstrom
+    particles = result.particles.with_poses(Poses(rotations, result.by_input_row(origins_angstrom)))
     columns = {
         "rlnClassNumber": result.by_input_row(result.assignment.label + 1),
         QUALITY: result.by_input_row(result.quality),
+        PARTICLE_SCORE: result.by_input_row(result.particle_scores, UNUSABLE_SCORE),
     }
     return replace(
         particles, metadata=replace(particles.metadata, rows=with_columns(particles.table, columns))
@@ -51,6 +49,8 @@ def class_table(result: Classification, stack_name: str) -> Metadata:
         "rlnClassNumber": numbers,
         "rlnClassDistribution": sizes / sizes.sum(),
         "cryorientParticles": sizes,
+        "rlnEstimatedResolution": result.class_resolutions_angstrom,
+        PARTICLE_SCORE: result.class_scores,
         QUALITY: result.class_quality,
         "rlnOpticsGroup": np.ones_like(numbers),
     }

@@ -26,7 +26,7 @@ BYTES_PER_IMAGE = 30e3  # at the peak of a whole classification
 
 @dataclass(frozen=True)
 class Whitened:
-    """The usable particles as spectra (n, tiles, 2, 16), in which noise has a variance of 1.
+    """The usable particles' Fourier transforms, `spectra` (n, tiles, 2, 16), with unit noise.
 
     Attributes:
         rows: (n,) their rows in the table.
@@ -41,12 +41,16 @@ class Whitened:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __getitem__(self, images: Array) -> "Whitened":
+        return Whitened(self.spectra[images], self.disc, self.rows[images], self.levels[images])
 
-def whiten(particles: Particles) -> Whitened:
-    reader = FourierReader(particles, radius=BAND)
+
+def whiten(particles: Particles, band: float = BAND) -> Whitened:
+    """Out to a radius in Fourier pixels."""
+    reader = FourierReader(particles, radius=band)
     disc = reader.disc
     require_memory(
-        BYTES_PER_IMAGE * len(particles),
+        BYTES_PER_IMAGE * len(particles) * (band / BAND) ** 2,
         f"{particles.path}: classification",
         "classify a subset",
     )
@@ -60,17 +64,17 @@ def whiten(particles: Particles) -> Whitened:
         spectra = np.empty((len(rows), len(disc), 2, disc.counted.shape[1]), np.float32)
         levels = np.empty(len(rows), np.float32)
 
-        def read(own: Array) -> None:
-            raw = reader.read(rows[own]).transforms
+        def read(places: Array) -> None:
+            raw = reader.read(rows[places]).transforms
             # Dividing c·F by |c| flips the phases. A premultiplied image has them right as it is.
             flipped = raw[:, :, [REAL, IMAGINARY]]
             divisor = np.sqrt(np.maximum(raw[:, :, WEIGHT, None], 1e-12))
-            divisor[premultiplied[rows[own]]] = 1
+            divisor[premultiplied[rows[places]]] = 1
             flipped /= divisor
             level = np.einsum("ntpl,ntpl,tl->n", flipped, flipped, to_power) / disc.counted.sum()
-            levels[own] = np.sqrt(np.maximum(level, 1e-30))
-            flipped /= levels[own, None, None, None]
-            spectra[own] = flipped * np.sqrt(to_noise)[:, None]
+            levels[places] = np.sqrt(np.maximum(level, 1e-30))
+            flipped /= levels[places, None, None, None]
+            spectra[places] = flipped * np.sqrt(to_noise)[:, None]
             advance(len(raw))
 
         parallel_map(read, split(np.argsort(place_in_storage[rows]), IMAGES_PER_TASK))

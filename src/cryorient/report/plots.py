@@ -173,10 +173,12 @@ def scale_bar_angstrom(grid: Grid) -> float:
     return float(f"{grid.side_angstrom / 4:.1g}")
 
 
-def quality_and_spectrum(quality: Array, eigenvalues: Array | None) -> Figure:
+def scores_and_spectrum(scores: Array, eigenvalues: Array | None) -> Figure:
     figure, (histogram, spectrum) = pair(3.0)
-    histogram.stairs(*np.histogram(quality, 50, (0, 1)), fill=True, color=BLUE)
-    histogram.set(xlim=(0, 1), xlabel="Quality", ylabel="Particles", title="Triplet consistency")
+    histogram.stairs(
+        *np.histogram(scores.clip(*np.quantile(scores, (0.005, 0.995))), 50), fill=True, color=BLUE
+    )
+    histogram.set(xlabel="Particle score", ylabel="Particles", title="Molecule against junk")
     if eigenvalues is None:
         spectrum.remove()
         return figure

@@ -32,6 +32,7 @@ def classify(
     method: Method = "vdm",
     neighbours: int | None = None,
     classes: int | None = None,
+    diameter_angstrom: float | None = None,
     all_averages: bool = False,
     symmetry: str | PointGroup | None = None,
     seed: int = 0,
@@ -44,6 +45,7 @@ def classify(
 
     Args:
         neighbours, classes: how many. The defaults are 40 and 36, or fewer for a small set.
+        diameter_angstrom: of a circle around the particle, which is found if it is not given.
         all_averages: also write `averages.mrcs`, with one denoised average for every image.
         symmetry: only for the report's comparison with poses that the input has.
     """
@@ -52,15 +54,19 @@ def classify(
         particles = as_particles(particles)
         group = particles.point_group(symmetry) if output and particles.has_poses else None
         with staged_in(output, names, overwrite=overwrite, inputs=particles.files) as drafts:
-            result = classify_particles(particles, method, neighbours, classes, seed)
+            result = classify_particles(
+                particles, method, neighbours, classes, seed, diameter_angstrom
+            )
             if draft := drafts.get(AVERAGES_FILE):
                 write_stack(draft, result.image_averages(), len(particles), particles.grid)
             if drafts:
-                _write(result, group, drafts)
+                _write(result, group, drafts, Path(output or ""))
     return result
 
 
-def _write(result: Classification, group: PointGroup | None, drafts: Mapping[str, Path]) -> None:
+def _write(
+    result: Classification, group: PointGroup | None, drafts: Mapping[str, Path], folder: Path
+) -> None:
     from cryorient.report.classes import classification_report  # Matplotlib is slow to import
 
     with drafts["neighbours.npz"].open("wb") as file:
@@ -83,5 +89,5 @@ def _write(result: Classification, group: PointGroup | None, drafts: Mapping[str
             angles = {
                 name: viewing_angles_degrees(found, views, group) for name, found in stages.items()
             }
-    page = classification_report(result, angles, group.name if group else None)
+    page = classification_report(result, angles, group.name if group else None, folder)
     write_page(drafts["report.html"], page)

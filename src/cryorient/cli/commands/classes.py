@@ -24,6 +24,10 @@ def classify(
         int | None, Option(metavar="K", help="For each image. By default up to 40.")
     ] = None,
     classes: Annotated[int | None, Option(metavar="N", help="By default up to 36.")] = None,
+    diameter: Annotated[
+        float | None,
+        Option(metavar="Å", help="Of a circle around the particle. By default it is found."),
+    ] = None,
     all_averages: Annotated[
         bool, Option("--all-averages", help="Also write a denoised average for every image.")
     ] = False,
@@ -45,6 +49,7 @@ def classify(
         method=method,
         neighbours=neighbours,
         classes=classes,
+        diameter_angstrom=diameter,
         all_averages=all_averages,
         symmetry=symmetry,
         seed=seed,
@@ -60,8 +65,13 @@ def _classification_lines(result: Result) -> Lines:
     sizes = result["class_sizes"]
     yield "Particles", f"{result['particles']:,}, with {result['neighbours']} neighbours each"
     yield "Off centre", f"{result['median_offset_angstrom']:.1f} Å median"
+    yield "Diameter", f"{result['diameter_angstrom']:.0f} Å"
     yield (
         "Classes",
         f"{len(sizes)} by {result['method']}, of {min(sizes):,} to {max(sizes):,} particles",
     )
+    if not result["told_apart"]:
+        yield "Views", f"cannot be told apart well enough for {result['classes_asked']} classes"
+    resolutions = result["class_resolutions_angstrom"]
+    yield "Resolution", f"{min(resolutions):.1f} to {max(resolutions):.1f} Å, at FRC 0.143"
     yield "Quality", f"{result['median_quality']:.2f} median"
