@@ -22,7 +22,7 @@ from cryorient.simulation.molecules import Molecule, generate_molecule
 
 GROUPS = ("C1", "C2", "C3", "C5", "D2", "D4", "T", "O")
 SNRS, COUNTS = (0.01, 0.03, 0.1), (1000, 5000)
-# The spread of the tilt in degrees, and the share of top views among side views.
+# The spread of the tilt in degrees, and the fraction of top views among side views.
 VIEWS = {"side": (3, 0), "nearly side": (12, 0), "side and top": (5, 0.2), "mostly top": (10, 0.9)}
 UNEVEN = [
     ("C4", "nearly side"),
@@ -52,8 +52,8 @@ def answer(name, snr, count, seed, views="all"):
     microscope = Microscope(count, snr, SHIFT_ANGSTROM, with_ctf=True)
     table = microscope.draw_table(density, "particles.mrcs", 0, rng)
     if views != "all":
-        spread_degrees, top_share = VIEWS[views]
-        tilts = rng.normal(np.where(rng.random(count) < top_share, 0, 90), spread_degrees)
+        spread_degrees, top_fraction = VIEWS[views]
+        tilts = rng.normal(np.where(rng.random(count) < top_fraction, 0, 90), spread_degrees)
         table = replace(table, rows=with_columns(table.rows, {"rlnAngleTilt": np.abs(tilts)}))
     with tempfile.TemporaryDirectory() as folder:
         images = microscope.images(density, table, rng)

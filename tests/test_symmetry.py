@@ -106,13 +106,13 @@ def test_from_raw_picks_to_poses(tmp_path, cli):
     truth = cryorient.read_particles(tmp_path / "truth.star")
     real = truth.metadata.numbers("cryorientSimulatedJunk") == 0
     ours, true = cryorient.predict(model, star).poses.rotations[real], truth.poses.rotations[real]
-    # The map's hand, its turn about z and which end is up are arbitrary.
-    group, shares = point_group("C3"), []
+    # The map's hand, its rotation about z and which end is up are arbitrary.
+    group, fractions = point_group("C3"), []
     for hand in (1, -1):
-        for turn in (true * (1, 1, hand))[:20] @ ours[:20].transpose(0, 2, 1):
-            errors = group.rotation_distance_degrees(turn @ ours * (1, 1, hand), true)
-            shares.append(np.mean(errors < 8))
-    assert max(shares) > 0.9
+        for rotation in (true * (1, 1, hand))[:20] @ ours[:20].transpose(0, 2, 1):
+            errors = group.rotation_distance_degrees(rotation @ ours * (1, 1, hand), true)
+            fractions.append(np.mean(errors < 8))
+    assert max(fractions) > 0.9
 
     assert "does not have symmetry C4" in cli.refuses(
         "train", star, "--reference", first, "--symmetry", "C4", "-o", tmp_path / "other"

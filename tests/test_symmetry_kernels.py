@@ -86,12 +86,12 @@ def test_the_posterior_is_the_likelihood_summed_over_the_grid(entry, monkeypatch
     batch.transforms[:] *= 0.1
     monkeypatch.setattr(abinitio, "DRAWS", 400)
     search = sampled.SampledSearch(band, views, 4, band.nearby_shifts(0), Unturned(), draws=400)
-    faint = replace(sample, images=HeldSource.of(batch))
-    found = abinitio.Model(entry.symmetry, density).align(faint, np.arange(5), search)
+    low_snr = replace(sample, images=HeldSource.of(batch))
+    found = abinitio.Model(entry.symmetry, density).align(low_snr, np.arange(5), search)
 
     direct = rotations_from_views(views)
-    turns = Rotation.from_euler("z", psi_angles(24)[:, None], degrees=True).as_matrix()
-    cells = (np.concatenate([direct, direct * (1, -1, -1)])[:, None] @ turns).reshape(-1, 3, 3)
+    in_plane = Rotation.from_euler("z", psi_angles(24)[:, None], degrees=True).as_matrix()
+    cells = (np.concatenate([direct, direct * (1, -1, -1)])[:, None] @ in_plane).reshape(-1, 3, 3)
     signal = slices(padded_transform(density), cells[:, :, :2], batch.disc.frequencies)
     signal = (signal * np.floor(batch.disc.counted)).reshape(len(cells), -1)
     real, imaginary, weight = np.moveaxis(batch.transforms, 2, 0).reshape(3, 5, -1)
@@ -119,25 +119,27 @@ def test_turning_a_map_moves_its_atoms(seed):
 
 
 def placed(atoms, seed, box=48):
-    """A map of the molecule, turned and moved at random, with that turn and move."""
+    """A map of the molecule, rotated and moved at random, with that rotation and move."""
     rng, size = np.random.default_rng(seed), atoms.diameter_angstrom
-    turn, move = Rotation.random(random_state=rng).as_matrix(), rng.uniform(-0.1, 0.1, 3) * size
-    moved = Molecule(atoms.positions_angstrom @ turn.T + move, atoms.strengths)
-    return moved.density(Grid(box, 1.5 * size / box)), turn, move
+    rotation, move = Rotation.random(random_state=rng).as_matrix(), rng.uniform(-0.1, 0.1, 3) * size
+    moved = Molecule(atoms.positions_angstrom @ rotation.T + move, atoms.strengths)
+    return moved.density(Grid(box, 1.5 * size / box)), rotation, move
 
 
 @given(names, st.integers(0, 2**32 - 1))
 @settings(max_examples=10)
 def test_a_map_is_named_in_any_place(name, seed):
     group = point_group(name)
-    density, turn, move = placed(generate_molecule(group, np.random.default_rng(seed)), seed, 64)
+    density, rotation, move = placed(
+        generate_molecule(group, np.random.default_rng(seed)), seed, 64
+    )
     found = cryorient.find_symmetry(density)
     assume(found.group or found.self_rotation.ring_fraction < 0.99)
     assert found.group == name
     ours = found.rotation @ group.operators @ found.rotation.T
     identity = np.tile(np.eye(3), (len(group), 1, 1))
-    assert group.rotation_distance_degrees(turn.T @ ours @ turn, identity).max() < 1.5
-    unmoved = (found.centre_angstrom - move) @ turn  # any point on every axis will do
+    assert group.rotation_distance_degrees(rotation.T @ ours @ rotation, identity).max() < 1.5
+    unmoved = (found.centre_angstrom - move) @ rotation  # any point on every axis will do
     assert np.abs(group.operators @ unmoved - unmoved).max() < density.pixel_size_angstrom
     mate = found.aligned.turned(group.operators[-1])
     assert cryorient.fsc(found.aligned, mate).correlation > 0.95

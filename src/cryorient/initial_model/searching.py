@@ -154,8 +154,9 @@ class Searcher:
             return None
         rows = np.arange(len(sample))
         members = memberships([model.posterior(sample, rows, self.seed) for model in models]) > 0.5
-        counts = members.sum(axis=1)
-        fraction, rarer = float(counts.min() / max(counts.sum(), 1)), runs[1 - counts.argmax()]
+        if not (counts := members.sum(axis=1)).all():
+            return None
+        fraction, rarer = float(counts.min() / counts.sum()), runs[1 - counts.argmax()]
         return Kinds(sample.particles[rows[members[counts.argmax()]]], rarer, fraction)
 
     def imposed(self, run: Run, group: PointGroup, frame: Array) -> Run:

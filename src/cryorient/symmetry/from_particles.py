@@ -14,7 +14,7 @@ from cryorient.compute.progress import progress
 from cryorient.compute.threads import parallel_map
 from cryorient.geometry import point_group
 from cryorient.geometry.subgroups import contains
-from cryorient.initial_model.sample import NothingToMap, draw_sample
+from cryorient.initial_model.sample import NothingToMap, Sample, draw_sample
 from cryorient.initial_model.searching import SUGGESTIVE, Kinds, Run, Searcher, self_rotation_of
 from cryorient.particles import Particles
 from cryorient.refinement.maximisation import NoAgreementError
@@ -41,15 +41,25 @@ def symmetry_of_particles(
 ) -> Symmetry:
     """No pose, origin or symmetry that comes with the particles is read."""
     try:
-        searcher = whole = Searcher(draw_sample(particles, seed), seed)
-        if kinds := whole.two_kinds():
-            searcher = Searcher(draw_sample(kinds.commoner, seed), seed)
+        sample = draw_sample(particles, seed)
     except NothingToMap as reason:
         return Symmetry(None, str(reason))
-    result = _of_one_kind(searcher)
-    if with_class_averages:
-        result = replace(result, class_averages=whole.sample.class_averages(seed))
-    return _with_rarer_kind(result, kinds) if kinds else result
+    result = symmetry_of_sample(sample, seed)
+    return replace(
+        result, class_averages=sample.class_averages(seed) if with_class_averages else None
+    )
+
+
+def symmetry_of_sample(sample: Sample, seed: int) -> Symmetry:
+    """For a caller that has centred the particles already."""
+    searcher = Searcher(sample, seed)
+    if not (kinds := searcher.two_kinds()):
+        return _of_one_kind(searcher)
+    try:
+        result = _of_one_kind(Searcher(draw_sample(kinds.commoner, seed), seed))
+    except NothingToMap as reason:
+        result = Symmetry(None, f"of the commoner kind of particle, {reason}")
+    return _with_rarer_kind(result, kinds)
 
 
 def _with_rarer_kind(result: Symmetry, kinds: Kinds) -> Symmetry:
