@@ -38,7 +38,8 @@ def accuracy(truth, found):
     if "cryorientCoordinate1" in table.metadata and len(table) == len(known):
         states = known.metadata.numbers("refereeState")
         coordinates = table.metadata.numbers("cryorientCoordinate1")[table.rows_matching(known)]
-        text += f" correlation {abs(np.corrcoef(states[states > 0], coordinates[states > 0])[0, 1]):.2f}"
+        correlation = np.corrcoef(states[states > 0], coordinates[states > 0])[0, 1]
+        text += f" correlation {abs(correlation):.2f}"
     return text
 
 

@@ -52,3 +52,17 @@ def test_a_users_functions_get_the_jobs_threads_for_blas(threads, entry):
     estimator = cryorient.train(particles, method=trainer, box=16, threads=threads)
     cryorient.predict(estimator, particles, threads=threads)
     assert seen == [{threads}] * 3
+
+    class OwnEstimator:
+        def fit(self, _):
+            note_threads()
+            return self
+
+        def predict(self, particles):
+            note_threads()
+            return particles.poses
+
+    seen.clear()
+    estimator = cryorient.train(particles, method=OwnEstimator(), threads=threads)
+    cryorient.predict(estimator, particles, threads=threads)
+    assert seen == [{threads}] * 2

@@ -3,17 +3,19 @@
 import copy
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from cryorient.arrays import PathArg
+from cryorient.compute.threads import blas_threads
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, point_group
 from cryorient.io.models import read_model_header
 from cryorient.particles.preprocessing import Preprocessing
-from cryorient.poses.estimator import PoseModel
+from cryorient.poses.estimator import PoseModel, StoredEstimator
 from cryorient.poses.functions import FunctionEstimator
 from cryorient.poses.likelihood import LikelihoodEstimator
 
@@ -109,6 +111,12 @@ def load_estimator(path: PathArg) -> Any:
     from cryorient.poses.networks import Image2SphereEstimator, NetworkEstimator
 
     return (NetworkEstimator if method == "network" else Image2SphereEstimator).load(path)
+
+
+def threads_for(estimator: object) -> AbstractContextManager[None]:
+    """A user's own estimator gets the job's threads for BLAS. Ours share them out themselves."""
+    is_ours = isinstance(estimator, StoredEstimator | FunctionEstimator)
+    return nullcontext() if is_ours else blas_threads()
 
 
 def is_network(estimator: object) -> bool:

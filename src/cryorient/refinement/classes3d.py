@@ -10,6 +10,7 @@ from cryorient.compute.memory import require_memory
 from cryorient.compute.threads import evenly, joined
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses
+from cryorient.limits import MIN_PARTICLES_FOR_3D_CLASSES
 from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT, FscCurve, compare_maps
 from cryorient.maps.masks import automatic_mask
 from cryorient.maps.postprocessing import HalfMaps
@@ -48,7 +49,6 @@ from cryorient.refinement.variability import (
 )
 
 FORMAT_VERSION = 1
-FEWEST_PARTICLES = 200
 ITERATIONS = 2  # of EM, both before and after the poses are refined
 # The half sets share the classes' differences to this fraction of the smallest one's resolution.
 SHARED_FRACTION, SMALLEST_SHARED_RADIUS = 0.7, 5.0
@@ -183,7 +183,7 @@ def classify_particles(
 def require_enough(particles: Particles, usable: int, count: int | None) -> None:
     if count is not None and not 1 <= count <= MOST_CLASSES:
         raise InputError(f"--classes must be from 1 to {MOST_CLASSES}, not {count}")
-    if usable < (fewest := max(FEWEST_PARTICLES, 2 * FEWEST_IN_CLASS * (count or 1))):
+    if usable < (fewest := max(MIN_PARTICLES_FOR_3D_CLASSES, 2 * FEWEST_IN_CLASS * (count or 1))):
         raise InputError(
             f"{particles.path}: has {usable:,} particles to learn from, "
             f"and {count or '3D'} classes need at least {fewest}"

@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,13 @@ from cryorient.cesped.entry import Entry, as_entry
 from cryorient.cesped.evaluation import Evaluation, evaluate_predictions
 from cryorient.compute.cluster import Scheduler
 from cryorient.compute.resources import running_on
-from cryorient.compute.threads import blas_threads
 from cryorient.errors import InputError
 from cryorient.geometry import point_group
 from cryorient.io.outputs import check_targets, files_in, staged_in, write_json, write_page
 from cryorient.particles import Particles
 from cryorient.particles.reading import as_particles
 from cryorient.poses.estimator import PoseModel, StoredEstimator
-from cryorient.poses.methods import Method, is_network, new_estimator
+from cryorient.poses.methods import Method, is_network, new_estimator, threads_for
 from cryorient.poses.scoring import PredictionType, check_prediction_type
 from cryorient.workflows.poses import add_checkpoint
 
@@ -117,7 +115,7 @@ def benchmark(
             for trained, other in ((0, 1), (1, 0)):
                 log.info("Training on half %d to predict half %d", trained, other)
                 estimator = pair.pop(0)
-                with nullcontext() if stored else blas_threads():
+                with threads_for(estimator):
                     estimator.fit(entry.halves[trained])
                     poses = estimator.predict(entry.halves[other])
                 predictions[other] = entry.halves[other].with_poses(poses)

@@ -28,6 +28,7 @@ from cryorient.poses.methods import (
     is_network,
     new_estimator,
     own_symmetry,
+    threads_for,
 )
 
 DISTRIBUTION_FILES = ("top.npz", "distributions.png")
@@ -91,7 +92,8 @@ def train(
             with staged(targets, overwrite=overwrite, inputs=inputs) as drafts:
                 if reference is not None:
                     particles = _posed_by(reference, particles, group, box, seed)
-                estimator.fit(particles.with_symmetry(group))
+                with threads_for(estimator):
+                    estimator.fit(particles.with_symmetry(group))
                 if is_network(estimator) and not estimator.is_first_process_:
                     raise _NotFirstProcessError
                 if drafts:
@@ -141,7 +143,8 @@ def predict(
     """
     with running_on(threads, device, scheduler):
         estimator = fitted_estimator(model, {"device": device, "precision": precision})
-        return _give_poses(estimator.predict, model, particles, output, overwrite)
+        with threads_for(estimator):
+            return _give_poses(estimator.predict, model, particles, output, overwrite)
 
 
 def refine(

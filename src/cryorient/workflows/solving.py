@@ -32,7 +32,7 @@ from cryorient.screening.arrivals import stamp_of
 from cryorient.screening.records import digest
 from cryorient.simulation.molecules import read_map_or_model
 from cryorient.symmetry.from_map import symmetry_of_map
-from cryorient.symmetry.from_particles import symmetry_of_particles
+from cryorient.symmetry.from_particles import symmetry_of_sample
 from cryorient.workflows.postprocessing import FINAL_MAP_FILES, write_final_map
 
 log = logging.getLogger(__name__)
@@ -195,7 +195,7 @@ def _start(
     if has_mask and group is None:  # a part seldom has the symmetry of the whole
         group = point_group("C1")
     if group is None:
-        found = symmetry_of_particles(particles, seed)
+        found = symmetry_of_sample(sample, seed)
         group, first = point_group(found.group or "C1"), found.aligned
         if found.group is None:
             notes.append(f"The point group could not be told ({found.reason}), so none is imposed.")
