@@ -13,7 +13,7 @@ level = ligand["peak_voxel"][2]
 panels = {
     "A particle": mrcfile.read(demo / "entry/particles_0.mrcs")[0],
     "A class average": mrcfile.read(demo / "classes/classes.mrcs")[2],
-    "C3, found with no poses": mrcfile.read(demo / "symmetry/aligned.mrc").sum(axis=0),
+    "C3 map, from picks alone": mrcfile.read(demo / "solve/half1.mrc").sum(axis=0),
     "Map from predicted poses": mrcfile.read(demo / "map_predicted.mrc").sum(axis=0),
     "Ligands in a screen": mrcfile.read(demo / "screen" / ligand["folder"] / "difference.mrc")[
         level
