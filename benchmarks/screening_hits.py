@@ -25,7 +25,7 @@ make_case, make_particles, make_rough = map(
 
 DATA = REFEREE.parent / "data"
 LIKE_CAMPAIGN = f"--halves 1 --box 80 --angpix 2.2 --snr 0.05 {make_case.ICE}"
-# The referee's own campaign, and one that no setting was chosen on.
+# The referee's own campaign, and one on a nearly symmetric molecule, where many poses are wrong.
 CAMPAIGNS = {"campaign": (), "campaign-7tu9": ("7tu9", (10, -8, 5), 70)}
 CAMPAIGN_SETS = ("apo", "half-bound", "part-bent", "bent-bound", "apo-off-scale")
 NEAR_ANGSTROM, POCKETS_APART_ANGSTROM = 5.0, 24.0
