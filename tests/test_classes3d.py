@@ -122,6 +122,8 @@ def test_states_are_told_from_motions_and_faint_images_claim_neither(seed):
     assert verdict(rng.integers(3, size=4000), 12.0) == ("states", 3)
     assert verdict(rng.normal(size=4000), 5.0)[0] == "continuous"
     assert verdict(rng.random(4000), 5.0)[0] != "states"
+    assert verdict(np.sin(rng.uniform(-2, 2, 4000)), 2.0)[0] != "states"
+    assert verdict(rng.random(4000) < 0.35, 3.0) == ("states", 2)
     assert verdict(rng.integers(2, size=4000), 0.3)[0] == "undecided"
 
 
@@ -237,6 +239,20 @@ def test_particles_beyond_the_sample_are_assigned_and_placed(two, monkeypatch):
 def test_the_model_of_a_classification_predicts_classes(classified, tmp_path):
     new = mixture(tmp_path, [ATOMS, without(ATOMS, TOP)], [100, 100], seed=5)
     assert share_right(cryorient.predict(classified[1] / "model.safetensors", new)) > 0.93
+
+
+def test_poses_from_any_search_get_classes_from_a_model_that_has_them(classified, tmp_path):
+    new = mixture(tmp_path, [ATOMS, without(ATOMS, TOP)], [100, 100], seed=6)
+    model, images = classified[0].model, ParticleSource.of(new)
+    assert share_right(new.with_poses(model.classified(images, new.poses))) > 0.93
+    assert replace(model, classes=None).classified(images, new.poses).classes is None
+
+
+def test_raw_picks_get_poses_first(two):
+    raw = replace(two, metadata=two.metadata.without(["rlnAngleRot", "rlnAngleTilt"]))
+    with pytest.raises(cryorient.InputError, match="has no frame"):
+        cryorient.classify3d(raw, mask=Map(np.ones((32,) * 3), 6.0))
+    assert share_right(cryorient.classify3d(raw, symmetry="C1").particles) > 0.9
 
 
 def test_train_learns_the_tables_own_class_numbers(cli, two, tmp_path):

@@ -18,6 +18,7 @@ from cryorient.refinement.difference_maps import DifferenceMaps, MapLearner
 from cryorient.refinement.mixture import (
     FEWEST_IN_CLASS,
     MOST_CLASSES,
+    TRIAL_ITERATIONS,
     Mixture,
     fractions_of,
     is_clear,
@@ -58,8 +59,12 @@ class ClassFit:
         for _ in range(iterations):
             maps = {key: self._learnt(learner, rng) for key, learner in learners.items()}
             chosen = _by_symmetry(maps, self.symmetric)
-            memberships = self._mixture.memberships(chosen.scores(residuals))
-            self = replace(self, memberships=memberships, maps=chosen)
+            # A small class's map keeps more noise, which would cost it particles at every step.
+            # With their amplitudes fitted again, the maps are only a basis, and that bias goes.
+            scores, barred = chosen.scores(residuals), np.outer(self.symmetric, ~self.symmetric)
+            mixture = self._mixture.fitted(scores, TRIAL_ITERATIONS, barred)
+            chosen = chosen.along(mixture.centres.T)
+            self = replace(self, memberships=mixture.memberships(scores), maps=chosen)
         return self
 
     def without_copies(

@@ -57,13 +57,16 @@ class Mixture:
         """(n, mates, K) the posterior."""
         return special.softmax(self.log_joint(scores), axis=(1, 2))
 
-    def fitted(self, scores: Scores, iterations: int = ITERATIONS) -> Self:
-        """By EM, from this one."""
+    def fitted(
+        self, scores: Scores, iterations: int = ITERATIONS, barred: Array | None = None
+    ) -> Self:
+        """By EM, from this one. The amplitudes that are `barred` (K, m) stay at zero."""
         size = self.centres.shape[1]
+        priors = np.eye(size) * (1 if barred is None else 1 + 1e12 * barred[:, None])
         matches, norms = scores.matches.reshape(-1, size), scores.norms.reshape(-1, size**2)
         for _ in range(iterations):
             weights = self.memberships(scores).reshape(-1, len(self)).T
-            precisions = (weights @ norms).reshape(-1, size, size) + np.eye(size)
+            precisions = (weights @ norms).reshape(-1, size, size) + priors
             centres = np.linalg.solve(precisions, (weights @ matches)[..., None])[..., 0]
             self = type(self)(centres, fractions_of(weights.T))
         return self
@@ -144,7 +147,9 @@ def resemblance(scores: Scores, learnt: Array) -> Resemblance:
     origin = Mixture(0 * mixture.centres[:1], np.ones(1))
     motions = [_with_scatter(scores, origin, 1.0)]
     if len(mixture) > 1:
-        motions += [_with_scatter(scores, _path(mixture, own), SCATTER) for own in PATH_LENGTHS]
+        paths = [_with_scatter(scores, _path(mixture, own), SCATTER) for own in PATH_LENGTHS]
+        # A large motion saturates a linear coordinate, and so piles up at its ends.
+        motions += paths + [np.logaddexp(own, at_classes) - np.log(2) for own in paths]
         motions.append(_widened(scores, mixture, (_tree(mixture).max() / 2) ** 2))
     as_motion = max(motions, key=np.sum)
     if _wins(as_motion - at_classes):

@@ -7,17 +7,20 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from cryorient.alignment.adaptation import adapt
 from cryorient.alignment.image_model import ImageModel, Reference
 from cryorient.alignment.likelihood import ScalePrior
 from cryorient.alignment.noise import NoiseModel
 from cryorient.alignment.origin_prior import OriginPrior
 from cryorient.arrays import Array
-from cryorient.geometry import PointGroup, point_group
+from cryorient.geometry import PointGroup, Poses, point_group
 from cryorient.imaging import Grid
 from cryorient.maps.denoising import denoise
 from cryorient.maps.fsc import FscCurve
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.volume import Map
+from cryorient.particles.sources import ParticleSource
+from cryorient.reconstruction.weighted_poses import WeightedPoses
 from cryorient.refinement.class_model import ClassModel
 
 FEWEST_SHELLS = 4
@@ -153,6 +156,21 @@ class LikelihoodModel(HalfSetModel):
     classes: ClassModel | None = None
 
     _OTHER_MAPS = ("reference",)
+
+    def classified(
+        self, images: ParticleSource, poses: Poses, peaks: WeightedPoses | None = None
+    ) -> Poses:
+        """Poses of every row, from any search, with their classes if the model has any.
+
+        Args:
+            images: on the model's grid.
+            peaks: the search's posterior for every row, if it kept several poses.
+        """
+        if self.classes is None:
+            return poses
+        rows, consensus = images.particles.storage_order, self.image_model(self.reference)
+        adapted = adapt(images, rows, consensus, self.origins)[0]
+        return self.classes.classified(images, poses, adapted, peaks)
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         settings, arrays = super().to_stored()
