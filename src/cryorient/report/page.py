@@ -2,6 +2,7 @@
 
 import base64
 import io
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -15,13 +16,18 @@ DOTS_PER_INCH = 140
 
 def render(template: str, **values: Any) -> str:
     """Every value is escaped, so names from users' files stay text."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cryorient.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["data_url"] = _data_url
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def _data_url(picture: Figure | Array) -> str:

@@ -5,24 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cryorient.errors import InputError
+from cryorient.io.fingerprints import Stamp, stamp_of
 from cryorient.particles import Particles
 
 SUFFIXES = (".star", ".cs")
 POLLS_PER_SETTLING = 4
-
-Stamp = list[tuple[str, int, int]]
-
-
-def stamp_of(files: list[Path]) -> Stamp:
-    """The path, size and time of each file that exists: it changes when one is written."""
-    found = []
-    for path in files:
-        try:
-            status = path.stat()
-        except OSError:
-            continue
-        found.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
-    return found
 
 
 def arrivals(

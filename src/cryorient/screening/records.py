@@ -1,7 +1,6 @@
 """What a screen keeps on disk, so that a rerun redoes only what is unfinished."""
 
 import csv
-import hashlib
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from filelock import FileLock
 
 from cryorient.arrays import Array
 from cryorient.errors import InputError
+from cryorient.io.fingerprints import array_digest, digest
 from cryorient.io.outputs import staged, write_json
 from cryorient.particles import Particles
 
@@ -99,14 +99,6 @@ def folder_name(path: Path) -> str:
     path = path.absolute()
     words = re.sub(r"[^A-Za-z0-9_.-]+", "_", f"{path.parent.name[-40:]}-{path.stem[:60]}")
     return f"{words.lstrip('.-')}-{digest(str(path.resolve()))[:8]}"
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def array_digest(array: Array) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()
 
 
 def model_fingerprint(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:

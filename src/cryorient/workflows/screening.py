@@ -13,6 +13,7 @@ from cryorient.arrays import PathArg
 from cryorient.compute.cluster import Scheduler
 from cryorient.compute.resources import running_on
 from cryorient.errors import InputError
+from cryorient.io.fingerprints import array_digest, digest, stamp_of
 from cryorient.io.outputs import (
     check_targets,
     files_in,
@@ -26,7 +27,7 @@ from cryorient.particles import Particles, read_particles
 from cryorient.poses.likelihood import LikelihoodEstimator
 from cryorient.report.screening import draw_fsc, draw_hit, draw_overview, screening_report
 from cryorient.screening import records
-from cryorient.screening.arrivals import arrivals, stamp_of
+from cryorient.screening.arrivals import arrivals
 from cryorient.screening.campaign import judge_together
 from cryorient.screening.data_set import NoMapError
 from cryorient.screening.hits import MOST_HITS
@@ -156,9 +157,7 @@ class _Screen:
         if self.mask is None and self.site is None:
             return of_model
         where = (self.reference.halves.mask.density, self.reference.site)
-        return records.digest(
-            [of_model, *(own is None or records.array_digest(own) for own in where)]
-        )
+        return digest([of_model, *(own is None or array_digest(own) for own in where)])
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -235,8 +234,8 @@ class _Screen:
         """The stored row if that still holds, or else a new one."""
         folder, options = self.output / name, [self.fingerprint, self.seed, self.stated]
         origin = {
-            "fingerprint": records.digest([*options, stamp_of(particles.files)]),
-            "options_fingerprint": records.digest(options),
+            "fingerprint": digest([*options, stamp_of(particles.files)]),
+            "options_fingerprint": digest(options),
         }
         if earlier := None if overwrite else records.read_record(folder / RESULT_FILE):
             if earlier["fingerprint"] == origin["fingerprint"]:

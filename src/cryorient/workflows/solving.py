@@ -17,6 +17,7 @@ from cryorient.geometry.coverage import missing_views
 from cryorient.initial_model.from_reference import LARGEST_BOX, GivenReference
 from cryorient.initial_model.sample import require_sample
 from cryorient.initial_model.solving import Refined, finish, first_state
+from cryorient.io.fingerprints import array_digest, digest, stamp_of
 from cryorient.io.outputs import files_in, remove_drafts, staged, staged_in
 from cryorient.maps.final_map import FinalMap, final_map
 from cryorient.maps.symmetry_mates import has_symmetry
@@ -28,8 +29,6 @@ from cryorient.particles.sources import ParticleSource
 from cryorient.poses.likelihood import LikelihoodEstimator
 from cryorient.refinement.state import RefinementState
 from cryorient.report.final_map import Course
-from cryorient.screening.arrivals import stamp_of
-from cryorient.screening.records import digest
 from cryorient.simulation.molecules import read_map_or_model
 from cryorient.symmetry.from_map import symmetry_of_map
 from cryorient.symmetry.from_particles import symmetry_of_sample
@@ -116,7 +115,7 @@ def solve(
         group = particles.known_symmetry if symmetry is None else point_group(symmetry)
         paths = [Path(own) for own in (reference, mask) if own and not isinstance(own, Map)]
         inputs, checkpoint = [*particles.files, *paths], files_in(output, [CHECKPOINT_FILE])
-        in_memory = [own.density.sum().item() for own in (reference, mask) if isinstance(own, Map)]
+        in_memory = [array_digest(own.density) for own in (reference, mask) if isinstance(own, Map)]
         job = digest([stamp_of(inputs), in_memory, _stated(particles), str(group), box, seed])
         if is_resumed := any(path.exists() for path in checkpoint):
             remove_drafts(files_in(output, SOLVE_FILES) + checkpoint)
