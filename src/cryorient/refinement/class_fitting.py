@@ -104,8 +104,9 @@ class ClassFit:
         scores = held_out.scores((free + symmetric).transforms, held_out.mates)
 
         def log_likelihoods(is_symmetric: Array) -> Array:
-            centres = np.eye(2 * count)[np.arange(count) + count * is_symmetric]
-            return replace(self._mixture, centres=centres).log_likelihoods(scores)
+            own = scores.along(np.eye(2 * count)[:, np.arange(count) + count * is_symmetric])
+            barred = np.outer(is_symmetric, ~is_symmetric)
+            return self._mixture.fitted(own, barred=barred).log_likelihoods(own)
 
         unconstrained = log_likelihoods(np.zeros(count, bool))
         breaks = [
