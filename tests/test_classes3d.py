@@ -241,6 +241,15 @@ def test_the_model_of_a_classification_predicts_classes(classified, tmp_path):
     assert share_right(cryorient.predict(classified[1] / "model.safetensors", new)) > 0.93
 
 
+def test_a_screen_gives_each_particle_its_class(classified, tmp_path):
+    new = mixture(tmp_path, [ATOMS, without(ATOMS, TOP)], [150, 450], seed=7)
+    cryorient.screen(classified[1] / "model.safetensors", [new.path], tmp_path / "screen")
+    (row,) = json.loads((tmp_path / "screen/summary.json").read_text())
+    assert [own["share"] for own in row["classes"]] == pytest.approx([0.25, 0.75], abs=0.05)
+    kept = cryorient.read_particles(tmp_path / "screen" / row["folder"] / "particles.star")
+    assert share_right(kept) > 0.93
+
+
 def test_poses_from_any_search_get_classes_from_a_model_that_has_them(classified, tmp_path):
     new = mixture(tmp_path, [ATOMS, without(ATOMS, TOP)], [100, 100], seed=6)
     model, images = classified[0].model, ParticleSource.of(new)

@@ -147,7 +147,8 @@ def test_a_site_lowers_the_bar_there_and_hides_the_rest(ground):
 def test_a_site_is_a_models_ligand_in_either_frame_or_a_mask(ground, corner, tmp_path):
     def line(kind, number, residue, position):
         x, y, z = np.add(position, corner)
-        return f"{kind:6}{number:5}  CA  {residue} A{number:4}    {x:8.3f}{y:8.3f}{z:8.3f}  1.00  0.00           C\n"
+        atom = f"{kind:6}{number:5}  CA  {residue} A{number:4}"
+        return f"{atom}    {x:8.3f}{y:8.3f}{z:8.3f}  1.00  0.00           C\n"
 
     protein = [line("ATOM", n, "ALA", (3.8 * n, 0, 20)) for n in (1, 2, 3)]
     (tmp_path / "m.pdb").write_text("".join([*protein, "TER\n", line("HETATM", 9, "LIG", POCKET)]))

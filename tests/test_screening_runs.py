@@ -10,8 +10,9 @@ import pytest
 from projects import Project
 
 import cryorient
+from cryorient.io.fingerprints import digest, stamp_of
 from cryorient.screening import records
-from cryorient.screening.arrivals import arrivals, stamp_of
+from cryorient.screening.arrivals import arrivals
 from cryorient.workflows import screening
 
 HERE = Path(__file__).parent
@@ -117,9 +118,7 @@ def test_a_folder_from_0_2_0_resumes(tmp_path):
     sources = [settings["fingerprint"], 0, {}, stamp_of([table, table.with_suffix(".mrcs")])]
     result = {"format_version": 1, "status": "no-match", "cause": "as stored", "particles": 60}
     (folder := tmp_path / records.folder_name(table)).mkdir()
-    (folder / "result.json").write_text(
-        json.dumps(result | {"fingerprint": records.digest(sources)})
-    )
+    (folder / "result.json").write_text(json.dumps(result | {"fingerprint": digest(sources)}))
     failed = {"input": "old.star", "folder": "old", "status": "failed", "cause": "no such file"}
     (tmp_path / "summary.json").write_text(json.dumps([failed]))
     cryorient.screen(model, table, tmp_path)

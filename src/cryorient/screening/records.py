@@ -53,7 +53,8 @@ _LATER_FIELDS = (
     *("refined", "fine_pixel_size_angstrom"),
 )
 _FIRST_COLUMNS = [name for name in BLANK_ROW if name != "peak_voxel"]
-BLANK_ROW |= dict.fromkeys(_LATER_FIELDS) | {"hits": [], "discounted_hits": [], "changes": []}
+BLANK_ROW |= dict.fromkeys(_LATER_FIELDS)
+BLANK_ROW |= {name: [] for name in ("hits", "discounted_hits", "changes", "classes")}
 
 
 def hit_files(number: int) -> dict[str, str]:

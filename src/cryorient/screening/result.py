@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cryorient.arrays import Array
+from cryorient.geometry import Poses
 from cryorient.geometry.coverage import missing_views, view_coverage
 from cryorient.imaging import soft_edge
 from cryorient.maps.postprocessing import HalfMaps
@@ -39,10 +40,15 @@ class Screened:
     finest: HalfMaps
     findings: Findings
 
+    @cached_property
+    def poses(self) -> Poses:
+        """With each particle's class, if the model has several states."""
+        return self.reference.model.classified(self.mapped.images, self.mapped.poses)
+
     def kept_and_junk(self) -> list[Particles]:
         """The rows that are kept, and the junk if there is any, with poses and half sets."""
         mapped = self.mapped
-        posed = mapped.images.particles.with_poses(mapped.poses).with_halves(mapped.half)
+        posed = mapped.images.particles.with_poses(self.poses).with_halves(mapped.half)
         return [posed[rows] for rows in (mapped.kept, ~mapped.kept) if rows.any()]
 
     @property
@@ -125,10 +131,19 @@ class Screened:
             "pixel_size_angstrom": left * mapped.images.particles.grid.pixel_size_angstrom,
             "magnification": left * mapped.magnification,
             "refined": mapped.refined,
+            "classes": self._class_fractions(),
             "fine_pixel_size_angstrom": self.finest.mask.pixel_size_angstrom
             if self.is_fine
             else None,
         }
+
+    def _class_fractions(self) -> list[dict[str, Any]]:
+        """Of the kept particles, how many are likeliest in each of the model's states."""
+        states, classes = self.reference.model.classes, self.poses.classes
+        if states is None or classes is None:
+            return []
+        kept = classes[self.mapped.kept]
+        return [{"number": k, "share": float(np.mean(kept == k))} for k in states.numbers.tolist()]
 
     @cached_property
     def strongest_peak(self) -> dict[str, Any]:
