@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 # Once classes are known, finer detail helps to tell them apart: this much finer than the search's.
 FINER_BAND = 1.5
 LARGEST_SAMPLE, LARGEST_SAMPLE_BYTES = 30_000, 6e8
+# Nats for each image of a class. A symmetric one gains less from the strays of other classes.
+LEAST_ASYMMETRY = 0.1
 MOST_POSES = 60_000  # images times symmetry mates
 
 
@@ -104,14 +106,13 @@ class ClassFit:
         scores = held_out.scores((free + symmetric).transforms, held_out.mates)
 
         def log_likelihoods(is_symmetric: Array) -> Array:
-            own = scores.along(np.eye(2 * count)[:, np.arange(count) + count * is_symmetric])
-            barred = np.outer(is_symmetric, ~is_symmetric)
-            return self._mixture.fitted(own, barred=barred).log_likelihoods(own)
+            centres = np.eye(2 * count)[np.arange(count) + count * is_symmetric]
+            return replace(self._mixture, centres=centres).log_likelihoods(scores)
 
         unconstrained = log_likelihoods(np.zeros(count, bool))
-        breaks = [
-            is_clear(unconstrained - log_likelihoods(own)) for own in np.eye(count, dtype=bool)
-        ]
+        gains = [unconstrained - log_likelihoods(own) for own in np.eye(count, dtype=bool)]
+        least = LEAST_ASYMMETRY * self._mixture.fractions
+        breaks = [is_clear(own) and own.mean() > least[k] for k, own in enumerate(gains)]
         return replace(self, symmetric=~np.array(breaks))
 
     def largest_first(self) -> "ClassFit":

@@ -266,8 +266,6 @@ def _first_fit(
         return fit
     if not is_count_fixed:
         fit = fit.without_copies(residuals, search.learnt, mask, rng)
-    # A symmetric class needs some steps to shed the images of the others.
-    fit = fit.iterated(residuals, mask, 2 * ITERATIONS, rng)
     fit = fit.with_symmetry_tested(residuals, search.learnt, mask, rng)
     return fit.iterated(residuals, mask, 1, rng)
 
