@@ -104,6 +104,8 @@ def folder_name(path: Path) -> str:
 
 def model_fingerprint(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
     hashes = {name: array_digest(arrays[name]) for name in _MODEL_ARRAYS}
+    if "classes" in settings:
+        hashes["classes"] = digest([settings["classes"], array_digest(arrays["class_differences"])])
     return digest([{name: settings[name] for name in _MODEL_SETTINGS}, hashes])
 
 
