@@ -42,6 +42,7 @@ def jobs(entry, group, particles, box, out):
         "classify": ([second], {}, out / "classes"),
         "abinitio": ([second], symmetric, out / "first.mrc"),
         "symmetry": ([second], {}, out / "symmetry"),
+        "solve": ([second], symmetric, out / "solve"),
     }
 
 

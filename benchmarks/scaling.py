@@ -18,6 +18,7 @@ def measure(seed, out):
             "reconstruct": [halves[1], "-o", out / "map.mrc"],
             "evaluate": [entry, halves[0], out / "poses.star", "-o", out / "evaluation"],
             "classify": [halves[1], "-o", out / "classes"],
+            "solve": [halves[1], "--symmetry", "C1", "-o", out / "solve"],
         }
         for name, arguments in jobs.items():
             command = [*CRYORIENT, name, *arguments, "--overwrite"]
