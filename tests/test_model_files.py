@@ -37,8 +37,14 @@ def test_a_model_of_version_1_finds_the_poses_that_it_found():
     poses = cryorient.predict(OLD_MODEL, OLD_PARTICLES).poses
     moves = C2.rotation_distance_degrees(poses.rotations, OLD_POSES["likelihood_rotations"])
     shifts = poses.origins_angstrom - OLD_POSES["likelihood_origins_angstrom"]
-    assert np.quantile(moves, 0.9) < 1  # its error is 2.3°
-    assert np.quantile(np.abs(shifts), 0.9) < 0.3
+    truth = cryorient.read_particles(OLD_PARTICLES).poses.rotations
+    now, then = (
+        C2.rotation_distance_degrees(own, truth).mean()
+        for own in (poses.rotations, OLD_POSES["likelihood_rotations"])
+    )
+    assert np.median(moves) < then / 3
+    assert now < 1.1 * then
+    assert np.median(np.abs(shifts)) < 0.2  # their error is 0.6 Å
 
 
 def test_a_network_of_version_1_finds_the_poses_that_it_found(torch):
