@@ -94,8 +94,9 @@ def test_what_needs_poses_says_that_they_are_missing(project, model, cli):
         assert "particles.star: poses are missing" in cli.refuses(*command)
     cli("predict", model, blind, "-o", folder / "poses.star")
     assert json.loads(cli("inspect", blind, "--json"))["commands"] == {
-        **dict.fromkeys(("predict", "classify", "abinitio", "symmetry")),
+        **dict.fromkeys(("predict", "classify", "abinitio", "symmetry", "solve")),
         **dict.fromkeys(("select", "distribution", "screen", "preprocess")),
+        "classify3d": "needs 200 particles",
         **dict.fromkeys(("score", "train", "reconstruct", "refine", "add-entry"), "needs poses"),
     }
 

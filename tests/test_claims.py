@@ -40,6 +40,13 @@ def test_noise_with_predicted_poses_trains_no_model(keeps_scores, whole, estimat
         cryorient.train(predicted)
 
 
+def test_a_few_sure_poses_do_not_hide_the_others(whole):
+    particles = cryorient.read_particles(whole.write())
+    confidence = np.where(np.arange(len(particles)) < 3, 1, 0.3)
+    model = cryorient.train(particles.with_poses(replace(particles.poses, confidence=confidence)))
+    assert model.model_.resolved_radius > 0.9 * cryorient.train(particles).model_.resolved_radius
+
+
 def test_a_model_of_predicted_poses_claims_only_what_the_images_hold(whole, estimator, entry):
     """Beyond shell 11 the images are noise, which alignment to a finer reference gives an FSC."""
     noise = fft.rfft2(np.random.default_rng(0).standard_normal(whole.images.shape, np.float32))

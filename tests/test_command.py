@@ -122,6 +122,7 @@ def test_a_job_too_large_for_memory_is_refused_with_the_remedy(project, cli, mon
         project.folder / "large.mrcs", np.random.default_rng(0).random((1, 1024, 1024), np.float32)
     )
     command = ["reconstruct", project.write(), "-o", project.folder / "map.mrc"]
+    command += ["--contrast", "bright"]
     assert "pass a smaller --box" in cli.refuses(*command)
     assert "64 px of 8 Å" in cli(*command, "--box", 64)
 

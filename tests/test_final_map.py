@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 import cryorient
 from cryorient import InputError, Map, Roughness, point_group, read_map
 from cryorient.imaging import Grid
-from cryorient.maps.fsc import compare_maps
+from cryorient.maps.fsc import FscCurve, compare_maps
 from cryorient.maps.hand import find_hand
 from cryorient.maps.superposition import superpose
 from cryorient.maps.symmetry_mates import has_symmetry
@@ -54,6 +54,15 @@ def test_the_claim_is_where_the_mean_stops_matching_the_truth(truth, result):
     assert result.resolution_angstrom == pytest.approx(true, rel=0.06)
     assert result.group.name == "C1"
     assert not result.limited_by_nyquist
+
+
+def test_a_curve_that_hovers_at_the_threshold_gains_nothing_by_it():
+    def last_shell(*middle):
+        values = np.r_[np.ones(10), middle, np.resize([0.05, -0.03, 0.08, 0], 23 - len(middle))]
+        return FscCurve(values, Grid(64, 1.0)).last_shell(0.143)
+
+    assert last_shell(0.8, 0.6, 0.4, 0.3, 0.16) == 14
+    assert last_shell(0.8, 0.6, 0.4, 0.3, 0.16, 0.15, 0.19, 0.18) == 14
 
 
 def test_relion_agrees_to_a_shell(halves, relion, cli, tmp_path):

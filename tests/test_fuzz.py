@@ -66,7 +66,7 @@ def damage(content, rng, reach):
 
 
 def use(path):
-    particles = cryorient.read_particles(path)
+    particles = cryorient.read_particles(path, contrast="bright")
     cryorient.inspect(particles)
     with suppress(InputError):
         cryorient.score(particles, particles)

@@ -181,7 +181,7 @@ def test_noise_and_too_few_particles_are_refused(count, snr, cause, tmp_path, cl
 def test_a_group_that_cannot_be_told_is_not_imposed(picks, monkeypatch):
     undecided = cryorient.find_symmetry(cryorient.Map(np.zeros((16, 16, 16), np.float32), 1.0))
     undecided = replace(undecided, aligned=cryorient.read_map(picks.with_name("truth.mrc")))
-    monkeypatch.setattr(solving, "symmetry_of_particles", lambda *_, **__: undecided)
+    monkeypatch.setattr(solving, "symmetry_of_sample", lambda *_, **__: undecided)
     result = cryorient.solve(picks).to_dict()
     assert result["group"] == "C1"
     assert "could not be told" in result["notes"][0]

@@ -190,7 +190,7 @@ def test_class_averages_have_the_optics_of_the_data(project):
 def test_an_estimator_is_trained_in_the_stated_group(entry, project):
     star, given = project.write(), LikelihoodEstimator()
     found = cryorient.train(star, method=given, symmetry="C2", box=32).to_dict()
-    assert (found["symmetry"], found["box"], given.symmetry) == ("C2", 32, "C1")
+    assert (found["symmetry"], found["box"], given.symmetry) == ("C2", 32, None)
     assert cryorient.train(star, method=LikelihoodEstimator("C2")).to_dict()["symmetry"] == "C2"
     with pytest.raises(InputError, match=r"made for symmetry C2.*D2"):
         cryorient.train(star, method=LikelihoodEstimator("C2"), symmetry="D2")

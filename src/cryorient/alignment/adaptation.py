@@ -7,11 +7,12 @@ pose does not depend on which others are in the file.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from cryorient.alignment.engine import align
+from cryorient.alignment.engine import Search, align
 from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.likelihood import ScalePrior, products
 from cryorient.alignment.noise import SMALLEST_SCALE_SD
@@ -42,15 +43,19 @@ BULK_RADIUS, BULK_STANDARD_ERRORS = 10, 4.0
 
 
 def adapt(
-    images: ParticleSource, rows: Array, model: ImageModel, origins: OriginPrior
+    images: ParticleSource,
+    rows: Array,
+    model: ImageModel,
+    origins: OriginPrior,
+    search: Callable[[OriginPrior], Search] = GlobalSearch,
 ) -> tuple[ImageModel, OriginPrior]:
-    """A model and a prior on origins that suit some rows."""
+    """A model and a prior on origins that suit some rows, from a pilot run of `search`."""
     model, wide = _with_own_noise(images, rows, model), _widened(origins, model)
     sample = evenly(rows, PILOT_SIZE)
-    pilot = align(images, sample, model, GlobalSearch(wide))
+    pilot = align(images, sample, model, search(wide))
     rescaled = _with_own_scale(images, sample, model, pilot)
     if len(rows) >= FEWEST_FOR_STATISTICS and not _shows_particles(pilot):
-        pilot = align(images, sample, rescaled, GlobalSearch(wide))
+        pilot = align(images, sample, rescaled, search(wide))
         if not _shows_particles(pilot):
             return _with_scale_of_bulk(images, rows, model, origins), origins
     if rescaled is not model:

@@ -14,6 +14,7 @@ from cryorient.maps.volume import Map
 
 GOLD_STANDARD_FSC = 0.143  # Rosenthal and Henderson (2003)
 THRESHOLDS = {"0143": GOLD_STANDARD_FSC, "05": 0.5}
+SHELLS_FOR_SCATTER = 16  # past the crossing, where the curve is mostly noise
 # Bias leaks a little past the edge of the band that was aligned.
 SHELLS_PAST_ALIGNMENT = 2
 # Cones of 20° half-angle, 15° apart, put together from sectors of about 9°.
@@ -45,6 +46,20 @@ class FscCurve:
             if (values[n : n + shells_below] < threshold).all():
                 return float(n - 1 + (values[n - 1] - threshold) / (values[n - 1] - values[n]))
         return None
+
+    def last_shell(self, threshold: float) -> int:
+        """The last before the curve first falls below the threshold, as RELION takes it.
+
+        A curve that hovers just above it passes by chance. So the result is no further than the
+        first shell that is within the curve's scatter of the threshold.
+        """
+        crossing = self.crossing(threshold, shells_below=1)
+        if crossing is None:
+            return len(self.values) - 1
+        steps = np.diff(self.values[int(crossing) + 1 :][:SHELLS_FOR_SCATTER])
+        scatter = min(float(steps.std()) / 2**0.5, threshold / 2) if len(steps) > 2 else 0.0
+        doubtful = self.crossing(threshold + scatter, shells_below=1) or 0
+        return max(min(int(crossing), int(doubtful) + 1), 1)
 
     def resolution_angstrom(self, threshold: float, shells_below: int = 2) -> float:
         """The resolution at the crossing, or Nyquist's where there is none."""

@@ -78,9 +78,7 @@ class HalfMaps:
 
     @property
     def last_shell(self) -> int:
-        """The last before the corrected FSC first falls below 0.143, as RELION takes it."""
-        crossing = self.fsc.crossing(GOLD_STANDARD_FSC, shells_below=1)
-        return len(self.fsc.values) - 1 if crossing is None else max(int(crossing), 1)
+        return self.fsc.last_shell(GOLD_STANDARD_FSC)
 
     @property
     def resolution_angstrom(self) -> float:

@@ -4,19 +4,20 @@
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from cryorient.alignment.adaptation import adapt, with_fitting_sign
-from cryorient.alignment.engine import align
+from cryorient.alignment.engine import Search, align
 from cryorient.alignment.grid_posterior import grid_posterior
 from cryorient.alignment.image_model import ImageModel
 from cryorient.alignment.origin_prior import OriginPrior
 from cryorient.alignment.posterior import PosePosterior
-from cryorient.alignment.search import LocalSearch, align_globally
+from cryorient.alignment.search import GlobalSearch, LocalSearch, align_globally
 from cryorient.arrays import Array
 from cryorient.compute.memory import require_memory
 from cryorient.errors import InputError
@@ -132,9 +133,9 @@ class LikelihoodEstimator(StoredEstimator):
                 "`predict` searches all rotations"
             )
         starts, rows = particles.poses, particles.storage_order
-        images, model, origins = self._adapted(particles)
-        search = LocalSearch(origins, starts, range_degrees)
-        found = align(images, rows, model, search, title="Refining")
+        search = partial(LocalSearch, starts=starts, range_degrees=range_degrees)
+        images, model, origins = self._adapted(particles, search)
+        found = align(images, rows, model, search(origins), title="Refining")
         kept = ~found.usable
         found.rotations[kept, 0] = starts.rotations[rows[kept]]
         found.origins_angstrom[kept, 0] = starts.origins_angstrom[rows[kept]]
@@ -193,7 +194,9 @@ class LikelihoodEstimator(StoredEstimator):
         peaks = found[np.argsort(images.particles.storage_order)]
         return classes.classified(images, poses, model, peaks, origins)
 
-    def _adapted(self, particles: Particles) -> tuple[ParticleSource, ImageModel, OriginPrior]:
+    def _adapted(
+        self, particles: Particles, search: Callable[[OriginPrior], Search] = GlobalSearch
+    ) -> tuple[ParticleSource, ImageModel, OriginPrior]:
         trained = self.model_
         require_memory(
             transform_bytes(trained.grid.box),
@@ -203,7 +206,7 @@ class LikelihoodEstimator(StoredEstimator):
         images = ParticleSource.of(particles, trained.grid, trained.band)
         model = trained.image_model(trained.reference)
         images = with_fitting_sign(images, model, trained.origins)
-        return images, *adapt(images, particles.storage_order, model, trained.origins)
+        return images, *adapt(images, particles.storage_order, model, trained.origins, search)
 
 
 def _poses(found: PosePosterior, model: ImageModel, particles: Particles) -> Poses:

@@ -49,7 +49,11 @@ def fit_model(
     """
     path, rows = images.particles.path, images.particles.storage_order
     weights = poses.weights.sum(axis=1)
-    rows = rows[weights[rows] > weights.max() / 2]
+    rows = rows[weights[rows] > np.sort(weights)[-FEWEST_PARTICLES:][0] / 2]
+    if len(rows) < FEWEST_PARTICLES < len(weights) / 2:
+        raise NoAgreementError(
+            f"{path}: only {len(rows)} poses have any confidence, so the images may be noise"
+        )
     if len(rows) < FEWEST_PARTICLES or np.ptp(half[rows]) == 0:
         raise NoAgreementError(f"{path}: a model needs at least {FEWEST_PARTICLES} particles")
     sample, likeliest = evenly(rows, SAMPLE_SIZE), likeliest or poses.likeliest()

@@ -39,6 +39,7 @@ FRACTION_TESTED = 0.2
 REFINING_DEGREES = 8.0
 # Of the median log-likelihood. Junk is ahead by more than this, or the molecule gains less.
 JUNK_MARGIN = 0.25
+SMALLEST_MINORITY = 0.1  # fewer may be junk that was kept
 # Where flexibility beats a rigid state, the fraction in a state is poorly defined. A majority must
 # then beat a minority by this much of what a state gains over a hinge.
 SOFT_MARGIN = 0.25
@@ -144,6 +145,8 @@ def judge(relaxed: Relaxed) -> Finding:
     if relaxed.asymmetry.departure_angstrom <= DEPARTURE_ANGSTROM:
         return Finding.DISORDER
     margin = accounts.majority.total - accounts.minority.total
+    if margin < 0 and accounts.state.fraction < SMALLEST_MINORITY:
+        return Finding.NOTHING
     if is_soft and margin < SOFT_MARGIN * (accounts.best.total - accounts.hinge.total):
         return Finding.MINORITY if margin < 0 else Finding.FLEXIBILITY
     if not accounts.shows_a_state or abs(margin) < LIKELY_RATIO:
