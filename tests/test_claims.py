@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from projects import ORIGINS, Project
-from scipy import fft
+from scipy import fft, ndimage
 
 import cryorient
 from cryorient import InputError
@@ -118,6 +118,14 @@ def test_very_faint_particles_are_undecided_and_noise_is_no_match(whole, estimat
         (row,) = cryorient.screen(estimator, star, tmp_path / status)
         assert row["status"] == status
         assert ("too few or too faint to tell" in row["cause"]) == (status == "undecided")
+
+
+def test_faint_images_of_something_else_are_no_match(whole, estimator):
+    blobs = ndimage.gaussian_filter(
+        np.random.default_rng(1).standard_normal(whole.images.shape, np.float32), (0, 3, 3)
+    )
+    whole.images = 0.05 * whole.images.mean(axis=0) + 0.3 * blobs / blobs.std()
+    assert cryorient.predict(estimator, with_noise(whole, 1)).poses.status == "no-match"
 
 
 def test_an_empty_band_is_left_out_of_the_search_and_the_fsc(whole, estimator):

@@ -26,6 +26,18 @@ MEAN_SD = 0.3  # of the mean's own size
 # The prior behind a confidence, which must not depend on what else is in the file.
 USUAL_PARTICLE_FRACTION = 0.9
 PARTICLE_FRACTION_RANGE = (0.05, 0.98)  # no data set is known to be pure
+# The mean evidence for junk over noise. Below, the images rule out anything as strong as the
+# molecule. Above, they clearly hold something.
+FAINT_EVIDENCE_RANGE = (-0.7, 0.45)
+MOST_EVIDENCE = 3.0  # that one image adds to that mean
+
+
+def is_too_faint(junk_evidence: Array) -> bool:
+    """Whether images show neither that they hold an object, nor that they lack one."""
+    low, high = FAINT_EVIDENCE_RANGE
+    return len(junk_evidence) > 0 and bool(
+        low < junk_evidence.clip(max=MOST_EVIDENCE).mean() < high
+    )
 
 
 def particle_probabilities(scores: Array, fraction: float = USUAL_PARTICLE_FRACTION) -> Array:

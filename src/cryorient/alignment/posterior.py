@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from cryorient.alignment.junk import particle_probabilities
+from cryorient.alignment.junk import is_too_faint, particle_probabilities
 from cryorient.arrays import Array
 from cryorient.geometry import PointGroup, Poses, rotations_from_euler
+from cryorient.geometry.rotations import CLEAR_SCORE
 from cryorient.geometry.vectors import rotations_from_vectors
 from cryorient.reconstruction.weighted_poses import WeightedPoses
 
@@ -163,10 +164,15 @@ class PosePosterior(WeightedPoses):
     def to_poses(self, group: PointGroup, shared_resolution_angstrom: float | None) -> Poses:
         """The likeliest poses. Their confidence allows for the chance that an image is junk."""
         scores = self.particle_scores
-        return replace(
+        poses = replace(
             self.likeliest(),
             confidence=self.confidence * particle_probabilities(scores),
             aligned_resolution_angstrom=shared_resolution_angstrom,
             particle_scores=scores,
             symmetry=group,
         )
+        if poses.matches or not is_too_faint(self.junk_evidence[self.usable]):
+            return poses
+        # A faint image's evidence lies mostly outside the few peaks that a search sums.
+        centred = scores - np.median(scores[self.usable])
+        return replace(poses, particle_scores=np.minimum(centred, CLEAR_SCORE))

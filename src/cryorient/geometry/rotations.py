@@ -15,7 +15,7 @@ from cryorient.geometry.point_groups import PointGroup
 # Junk reaches this particle score less than once in a hundred, so a data set that matches has more.
 CLEAR_SCORE, LEAST_CLEAR_SHARE = 5.0, 0.03
 # Images that are too faint for either side to win score near zero. Those of junk score below this.
-UNDECIDED_SCORE = -5.0
+UNDECIDED_SCORE = -0.5
 # The arrays of `Poses`, and each one's shape for one particle.
 _SHAPES: dict[str, tuple[int, ...]] = {"rotations": (3, 3), "origins_angstrom": (2,)}
 _SHAPES |= dict.fromkeys(("confidence", "particle_scores", "classes", "class_probabilities"), ())

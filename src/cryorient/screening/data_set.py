@@ -18,7 +18,7 @@ from cryorient.arrays import Array
 from cryorient.compute.threads import evenly
 from cryorient.errors import InputError
 from cryorient.geometry import PointGroup, Poses
-from cryorient.geometry.rotations import UNDECIDED_SCORE
+from cryorient.geometry.rotations import CLEAR_SCORE
 from cryorient.maps.fsc import SHELLS_PAST_ALIGNMENT
 from cryorient.maps.postprocessing import HalfMaps
 from cryorient.maps.volume import Map
@@ -124,7 +124,7 @@ def map_particles(
             break
         log.info("The half maps agree only as far as they were aligned: aligning less far")
     cause = "the half maps agree only as far as the reference was used"
-    if np.median(posterior.particle_scores) > UNDECIDED_SCORE:
+    if np.median(posterior.particle_scores) > -CLEAR_SCORE:
         raise NoMapError("undecided", f"too few or too faint to tell: {cause}")
     raise NoMapError("no-match", cause)
 
