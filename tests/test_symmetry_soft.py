@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,9 +22,9 @@ from cryorient.io.mrc import write_stack
 from cryorient.maps.projection import padded_transform
 from cryorient.particles.relion import write_relion
 from cryorient.simulation.microscope import Microscope
-from cryorient.symmetry.amplitudes import LIKELY_RATIO, Amplitudes
+from cryorient.symmetry.amplitudes import LIKELY_RATIO, Accounts, Amplitudes
 from cryorient.symmetry.strain import fit_strain
-from cryorient.symmetry.subgroup_test import kept_subgroup
+from cryorient.symmetry.subgroup_test import Finding, judge, kept_subgroup
 
 GRID = Grid(32, 5.5)
 
@@ -172,3 +173,12 @@ def test_the_commoner_of_two_molecules_is_named(tmp_path):
     star = mixed_picks([molecule("C4"), molecule("C3", 1)], [0.65, 0.35], tmp_path)
     found = cryorient.find_symmetry(star)
     assert (found.group, found.asymmetric_share) == ("C4", pytest.approx(0.35, abs=0.1))
+
+
+@pytest.mark.parametrize(
+    ("fraction", "finding"), [(0.55, Finding.FLEXIBILITY), (0.75, Finding.UNCLEAR)]
+)
+def test_a_state_that_most_soft_particles_seem_to_share_is_not_dismissed(fraction, finding):
+    accounts = Accounts(*(SimpleNamespace(total=t, fraction=fraction) for t in (163, 161, 130, 0)))
+    asymmetry = SimpleNamespace(departure_angstrom=2.5)
+    assert judge(SimpleNamespace(accounts=accounts, asymmetry=asymmetry)) is finding

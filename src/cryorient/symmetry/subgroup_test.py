@@ -43,6 +43,7 @@ SMALLEST_MINORITY = 0.1  # fewer may be junk that was kept
 # Where flexibility beats a rigid state, the fraction in a state is poorly defined. A majority must
 # then beat a minority by this much of what a state gains over a hinge.
 SOFT_MARGIN = 0.25
+CLEAR_MAJORITY = 2 / 3  # a state that seems so common is never put down to flexibility
 # In a group up to this order, C1 has so little more freedom that it finds what any subgroup would.
 SMALL_ORDER = 4
 # An asymmetric part is taken to keep the operators under which it correlates so well with itself.
@@ -148,6 +149,8 @@ def judge(relaxed: Relaxed) -> Finding:
     if margin < 0 and accounts.state.fraction < SMALLEST_MINORITY:
         return Finding.NOTHING
     if is_soft and margin < SOFT_MARGIN * (accounts.best.total - accounts.hinge.total):
+        if accounts.shows_a_state and accounts.state.fraction > CLEAR_MAJORITY:
+            return Finding.UNCLEAR
         return Finding.MINORITY if margin < 0 else Finding.FLEXIBILITY
     if not accounts.shows_a_state or abs(margin) < LIKELY_RATIO:
         return Finding.UNCLEAR
